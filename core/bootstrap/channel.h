@@ -1,0 +1,88 @@
+// The control plane of one communicator: small messages between ranks that have joined.
+#ifndef ALLFOLD_CORE_BOOTSTRAP_CHANNEL_H_
+#define ALLFOLD_CORE_BOOTSTRAP_CHANNEL_H_
+
+#include <chrono>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include "core/error.h"
+#include "core/health.h"
+
+namespace allfold::bootstrap {
+
+inline constexpr int kMaxWorldSize = 1024;
+inline constexpr size_t kMaxContribution = size_t{256} << 10;  // Bytes from one rank in one step.
+
+struct ChannelOptions {
+  Health* health = nullptr;  // Outlives the channel.
+  std::chrono::nanoseconds timeout{};
+  std::function<bool()> interrupted;  // Polled by a blocked caller; may be empty.
+};
+
+// A thread watches the connections. It fails Health when a peer dies or reports a failure, and
+// tells the peers when Health fails here. Destroying a channel says goodbye and waits for no one.
+//
+// One thread at a time makes the collective calls. They throw Health's cause once it has failed,
+// and fail it on a timeout, on an interrupt, or when ranks name different topics in one step.
+class Channel {
+ public:
+  // A channel that was made from another, and each of its ranks' number in that other.
+  struct Subset {
+    std::unique_ptr<Channel> channel;
+    std::vector<int> members;
+  };
+
+  virtual ~Channel() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  // Every rank's bytes, in rank order. Collective. The topic names the step in error messages.
+  virtual std::vector<std::string> AllGather(std::string_view topic, std::string_view bytes) = 0;
+
+  // Takes part in an AllGather without waiting for the others or seeing the result.
+  virtual void Contribute(std::string_view topic, std::string_view bytes) = 0;
+
+  // The channel of `members`, which are sorted and agreed; null on other ranks. It does not depend
+  // on this one afterwards. Collective over all ranks.
+  virtual std::unique_ptr<Channel> Split(const std::vector<int>& members,
+                                         const ChannelOptions& options) = 0;
+
+  // After a failure: the channel of those ranks that are alive and call this too.
+  virtual Subset Regroup(const ChannelOptions& options) = 0;
+
+  // Runs `tick` on the channel's thread every few tens of milliseconds. Once this returns, the
+  // previous function is not running and will not run again.
+  virtual void SetTick(std::function<void()> tick) = 0;
+
+  // Counts one data collective; as cheap as an increment. A goodbye carries the count, and a rank
+  // that has made more calls than one that left fails at the next tick, with kPeerLost.
+  virtual void CountCall() = 0;
+
+  void Barrier(std::string_view topic) { AllGather(topic, {}); }
+
+  template <typename T>
+  std::vector<T> AllGatherValue(std::string_view topic, const T& value) {
+    static_assert(std::is_trivially_copyable_v<T>);
+    std::vector<T> values;
+    for (const std::string& bytes :
+         AllGather(topic, {reinterpret_cast<const char*>(&value), sizeof(T)})) {
+      if (bytes.size() != sizeof(T)) {
+        throw Error(ErrorCode::kMismatch, "a rank sent a malformed " + std::string(topic));
+      }
+      std::memcpy(&values.emplace_back(), bytes.data(), sizeof(T));
+    }
+    return values;
+  }
+};
+
+}  // namespace allfold::bootstrap
+
+#endif  // ALLFOLD_CORE_BOOTSTRAP_CHANNEL_H_
