@@ -1,0 +1,18 @@
+workspace(name = "allfold")
+
+load("//bazel:deps.bzl", "allfold_dependencies")
+
+allfold_dependencies()
+
+# Bazel's own tools load these rule sets. Stand-ins keep the build free of downloads.
+[
+    local_repository(
+        name = name,
+        path = "third_party/offline/" + name,
+    )
+    for name in [
+        "bazel_skylib",
+        "rules_cc",
+        "rules_python",
+    ]
+]

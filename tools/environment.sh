@@ -1,0 +1,64 @@
+# shellcheck shell=bash
+# Installs the pinned tools and puts them in the environment. Sourced by ./dev.
+
+die() {
+  echo "dev: $*" >&2
+  exit 1
+}
+
+# Prints the prefix that holds the conda environment described by the file $1, creating it on first
+# use. The prefix is named after the file's contents, so checkouts with the same pins share it.
+conda_environment() {
+  local file=$1 cache=${XDG_CACHE_HOME:-$HOME/.cache}/allfold prefix installer
+  prefix=$cache/env-$(grep -v '^ *#' "$file" | sha256sum | cut -c1-12)
+  if [[ ! -e $prefix/.complete ]]; then
+    installer=$(type -P micromamba || type -P mamba || type -P conda || echo "${MAMBA_EXE:-${CONDA_EXE:-}}")
+    [[ $installer ]] || die "micromamba, mamba or conda is needed to install the build tools, and none is on PATH"
+    mkdir -p "$cache"
+    (
+      flock 9
+      [[ -e $prefix/.complete ]] && exit
+      echo "dev: installing ${file##*/} into $prefix" >&2
+      rm -rf "$prefix"
+      # The variables stand in for --yes, which older versions of `conda env create` reject.
+      if ! CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
+        "$installer" env create --prefix "$prefix" --file "$file" >"$prefix.log" 2>&1 9>&-; then
+        tail -n 20 "$prefix.log" >&2
+        die "${installer##*/} could not install ${file##*/}; its full output is in $prefix.log"
+      fi
+      touch "$prefix/.complete"
+    ) 9>"$prefix.lock" || exit
+  fi
+  echo "$prefix"
+}
+
+# Prints the root of the CUDA toolkit, looking where bazel/cuda_repository.bzl does.
+cuda_toolkit() {
+  local nvcc
+  if [[ ${CUDA_PATH:-} ]]; then
+    [[ -x $CUDA_PATH/bin/nvcc ]] || die "CUDA_PATH is $CUDA_PATH, which has no bin/nvcc"
+    echo "$CUDA_PATH"
+  elif nvcc=$(type -P nvcc || type -P /usr/local/cuda/bin/nvcc); then
+    dirname "$(dirname "$nvcc")"
+  else
+    conda_environment "$1/tools/cuda-environment.yml"
+  fi
+}
+
+# Sets up the environment for the checkout at $1.
+activate() {
+  [[ $(uname -s) == Linux ]] || die "allfold builds on Linux only"
+  export CC=${CC:-gcc} CXX=${CXX:-g++}
+  type -P "$CXX" >/dev/null || die "$CXX is not on PATH; install g++ 12 or later"
+  local version
+  version=$("$CXX" -dumpversion)
+  ((${version%%.*} >= 12)) || die "$CXX is version $version; install g++ 12 or later, and name it in CC and CXX"
+
+  ALLFOLD_TOOLS=$(conda_environment "$1/environment.yml") || exit
+  CUDA_PATH=$(cuda_toolkit "$1") || exit
+  export ALLFOLD_TOOLS CUDA_PATH
+  export JAVA_HOME=$ALLFOLD_TOOLS/lib/jvm CGO_ENABLED=1 GOTOOLCHAIN=local PYTHONNOUSERSITE=1
+  unset GOROOT PYTHONHOME
+  # tools/bin comes first because conda's own `bazel` splits arguments that contain spaces.
+  [[ $PATH == "$1/tools/bin:"* ]] || export PATH=$1/tools/bin:$ALLFOLD_TOOLS/bin:$PATH
+}
