@@ -26,6 +26,7 @@ dependencies:
   - pytest=9.1.1
   # Lint
   - buildifier=8.5.1
+  - clang-22=22.1.0  # the built-in headers that clang-tidy reads
   - clang-format=22.1.0
   - clang-tools=22.1.0
   - golangci-lint=2.12.2

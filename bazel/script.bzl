@@ -22,7 +22,10 @@ def _script_impl(ctx):
     )
     return [
         DefaultInfo(executable = launcher, runfiles = runfiles),
-        RunEnvironmentInfo({key: ctx.expand_location(value, ctx.attr.data) for key, value in ctx.attr.env.items()}),
+        RunEnvironmentInfo(
+            environment = {key: ctx.expand_location(value, ctx.attr.data) for key, value in ctx.attr.env.items()},
+            inherited_environment = getattr(ctx.attr, "env_inherit", []),
+        ),
     ]
 
 _ATTRS = {
@@ -40,7 +43,11 @@ script_binary = rule(
     executable = True,
 )
 
-_script_test = rule(implementation = _script_impl, attrs = _ATTRS, test = True)
+_script_test = rule(
+    implementation = _script_impl,
+    attrs = _ATTRS | {"env_inherit": attr.string_list(doc = "Variables to take from the caller.")},
+    test = True,
+)
 
 def script_test(name, **kwargs):
     """A script_binary that is a test. Exit status 77 means that it was skipped."""
