@@ -1,0 +1,85 @@
+// The numerical contract in scalar code that shares nothing with the library, and data to test it
+// on. Arrays are in host memory and need no alignment.
+#ifndef ALLFOLD_TESTS_SUPPORT_REFERENCE_H_
+#define ALLFOLD_TESTS_SUPPORT_REFERENCE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace allfold::reference {
+
+// The numbers of these two are those of the C API, so a static_cast converts.
+enum class Type : uint8_t {
+  kInt8,
+  kUint8,
+  kInt32,
+  kUint32,
+  kInt64,
+  kUint64,
+  kFloat16,
+  kFloat32,
+  kFloat64,
+  kBfloat16,
+};
+enum class Op : uint8_t { kSum, kProd, kMax, kMin, kAvg };
+inline constexpr int kTypeCount = 10;
+inline constexpr int kOpCount = 5;
+
+using Bytes = std::vector<uint8_t>;
+
+size_t SizeOf(Type type);
+bool IsFloat(Type type);
+const char* NameOf(Type type);
+const char* NameOf(Op op);
+
+// Element `index` of an array of a float type, exactly.
+double Load(Type type, const void* array, size_t index);
+
+// Rounds to nearest even into an array of a float type. A NaN gets every bit set but the sign.
+void Store(Type type, double value, void* array, size_t index);
+
+// Reduces the ranks' arrays, which have one size, in rank order.
+Bytes Reduce(const std::vector<Bytes>& inputs, Type type, Op op);
+
+struct Normed {
+  Bytes output;
+  Bytes residual;
+};
+
+// The steps of the fused RMSNorm that follow the sum, with the library's bits. A row is as wide as
+// `weight`.
+Normed AddRmsNorm(const Bytes& sum, const Bytes& residual, const Bytes& weight, Type type,
+                  float epsilon);
+
+// The textbook RMSNorm of `rows`, in float64.
+std::vector<double> RmsNormInFloat64(const Bytes& rows, const Bytes& weight, Type type,
+                                     double epsilon);
+
+// Integers are random bits in every flavour but kSpecial and kAllOnes.
+enum class Flavour : uint8_t {
+  kOrdinary,  // Finite, of magnitudes from 1/16 to 16, with full mantissas.
+  kSpecial,   // Runs of zeros, subnormals, extremes, infinities, NaNs and ones, among random bits.
+  kCancelling,  // Large values of opposite signs among small ones: the order decides the sum.
+  kExact,       // Small powers of two: any order gives one result, at 1, 2, 4 or 8 ranks.
+  kAllOnes,     // Every bit set.
+  kPatterns,    // For 16-bit types: any 65,536 elements in a row hold each bit pattern.
+};
+
+// One rank's input. A shorter array is a prefix of a longer one with the same other arguments.
+Bytes Generate(Type type, size_t count, Flavour flavour, uint64_t seed, int rank = 0);
+
+// The inputs of all ranks.
+std::vector<Bytes> GenerateAll(Type type, size_t count, Flavour flavour, uint64_t seed,
+                               int world_size);
+
+// A well-mixed function of its argument, the same on every platform.
+uint64_t Mix(uint64_t value);
+
+// Empty if the arrays have the same bits; else the first wrong element and how many there are.
+std::string Difference(const void* actual, const void* expected, size_t count, Type type);
+
+}  // namespace allfold::reference
+
+#endif  // ALLFOLD_TESTS_SUPPORT_REFERENCE_H_
