@@ -1,0 +1,106 @@
+#include "core/device/runtime.h"
+
+#include <cuda.h>
+
+#include <array>
+#include <string>
+
+#include "core/error.h"
+
+namespace allfold::device {
+namespace {
+
+// Asking for a fixed version keeps signatures from changing with the toolkit: CUDA 13's
+// cuCtxGetDevice, for one, takes a second argument.
+constexpr unsigned kDriverAbi = 12000;
+
+struct Driver {
+  CUresult (*get_context)(CUcontext*);
+  CUresult (*set_context)(CUcontext);
+  CUresult (*get_device)(CUdevice*);
+  CUresult (*get_attributes)(unsigned, CUpointer_attribute*, void**, CUdeviceptr);
+};
+
+template <typename Function>
+void Resolve(const char* name, Function& function) {
+  function = reinterpret_cast<Function>(DriverFunction(name));
+}
+
+const Driver& GetDriver() {
+  static const Driver kDriver = [] {
+    Driver driver{};
+    Resolve("cuCtxGetCurrent", driver.get_context);
+    Resolve("cuCtxSetCurrent", driver.set_context);
+    Resolve("cuCtxGetDevice", driver.get_device);
+    Resolve("cuPointerGetAttributes", driver.get_attributes);
+    return driver;
+  }();
+  return kDriver;
+}
+
+}  // namespace
+
+void Throw(cudaError_t status, const char* doing) {
+  (void)cudaGetLastError();  // Or the next launch would be blamed for it.
+  throw Error(status == cudaErrorMemoryAllocation ? ErrorCode::kOutOfMemory : ErrorCode::kCuda,
+              std::string(doing) + ": " + cudaGetErrorString(status) + " (" +
+                  cudaGetErrorName(status) + ")");
+}
+
+Guard::Guard(int device) {
+  const Driver& driver = GetDriver();
+  CUdevice current = -1;
+  if (driver.get_device(&current) == CUDA_SUCCESS && current == device) return;
+  CUcontext context = nullptr;
+  (void)driver.get_context(&context);
+  Check(cudaSetDevice(device), "selecting the CUDA device");
+  previous_ = context;
+}
+
+Guard::~Guard() {
+  if (previous_) (void)GetDriver().set_context(*previous_);
+}
+
+void* DriverFunction(const char* name) {
+  // The look-up may not be the first use of the driver, and only some runtimes initialise it here.
+  int devices = 0;
+  Check(cudaGetDeviceCount(&devices), "starting the CUDA driver");
+  void* function = nullptr;
+  cudaDriverEntryPointQueryResult found = cudaDriverEntryPointSymbolNotFound;
+  Check(
+      cudaGetDriverEntryPointByVersion(name, &function, kDriverAbi, cudaEnableLegacyStream, &found),
+      name);
+  if (found != cudaDriverEntryPointSuccess || function == nullptr) {
+    throw Error(ErrorCode::kCuda, std::string("the CUDA driver has no ") + name + "; update it");
+  }
+  return function;
+}
+
+std::optional<Allocation> FindAllocation(const void* pointer) {
+  // The driver writes the flags as one byte or as four, so they start as zeroed words.
+  unsigned type = 0;
+  unsigned legacy_ipc = 0;
+  unsigned managed = 0;
+  Allocation allocation;
+  std::array attributes = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                           CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                           CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+                           CU_POINTER_ATTRIBUTE_BUFFER_ID,
+                           CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                           CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+                           CU_POINTER_ATTRIBUTE_IS_MANAGED};
+  std::array<void*, attributes.size()> values = {
+      &type,       &allocation.base, &allocation.size, &allocation.id, &allocation.device,
+      &legacy_ipc, &managed};
+  const CUresult status = GetDriver().get_attributes(
+      attributes.size(), attributes.data(), values.data(), reinterpret_cast<CUdeviceptr>(pointer));
+  if (status == CUDA_ERROR_INVALID_VALUE) return std::nullopt;
+  // The runtime numbers its errors as the driver does.
+  Check(static_cast<cudaError_t>(status), "looking up a buffer");
+  if (type != CU_MEMORYTYPE_DEVICE && managed == 0) return std::nullopt;
+  allocation.legacy_ipc = legacy_ipc != 0;
+  allocation.managed = managed != 0;
+  return allocation;
+}
+
+}  // namespace allfold::device

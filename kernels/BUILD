@@ -1,0 +1,11 @@
+load("//bazel:cc.bzl", "allfold_cc_library")
+
+allfold_cc_library(
+    name = "types",
+    hdrs = ["types.h"],
+    visibility = [
+        "//core:__subpackages__",
+        "//kernels:__subpackages__",
+        "//tests:__subpackages__",
+    ],
+)
