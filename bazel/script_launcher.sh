@@ -5,6 +5,7 @@ command=("@INTERPRETER@" "./@SCRIPT@" "$@")
 [[ ${XML_OUTPUT_FILE:-} ]] || exec "${command[@]}"
 
 export PYTEST_ADDOPTS="--junitxml=$XML_OUTPUT_FILE -p no:cacheprovider ${PYTEST_ADDOPTS:-}"
+[[ ${TESTBRIDGE_TEST_ONLY:-} ]] && PYTEST_ADDOPTS+=" -k ${TESTBRIDGE_TEST_ONLY@Q}"
 "${command[@]}"
 status=$?
 ((status == 77)) || exit "$status"

@@ -45,6 +45,14 @@ cuda_toolkit() {
   fi
 }
 
+# Prints the Bazel flag that compiles for this machine's GPUs, if it has any.
+gpu_flags() {
+  local archs
+  archs=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null |
+    sed -En 's/^([0-9]+)\.([0-9])$/sm_\1\2/p' | sort -u | paste -sd,) || true
+  [[ -z $archs ]] || echo "--//bazel:cuda_archs=$archs"
+}
+
 # Sets up the environment for the checkout at $1.
 activate() {
   [[ $(uname -s) == Linux ]] || die "allfold builds on Linux only"

@@ -1,0 +1,85 @@
+"""Runs clang-tidy on C, C++ and CUDA files, with the flags that Bazel compiles them with."""
+
+import itertools
+import json
+import os
+import subprocess
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tools.sources import ROOT
+
+
+def _target_flags(files: Sequence[Path]) -> dict[Path, list[str]]:
+    """Returns each file's macros, instruction sets and include folders inside the checkout."""
+    patterns = " + ".join(sorted({f"//{file.parts[0]}/..." for file in files}))
+    query = f'mnemonic("CppCompile|CudaCompile", {patterns})'
+    command = ["bazel", "aquery", "--keep_going", "--output=jsonproto", "--noinclude_artifacts"]
+    # A file that has no target yet is still checked, with the common flags alone.
+    graph = subprocess.run([*command, query], cwd=ROOT, capture_output=True, text=True, check=False)
+    flags = {}
+    for action in json.loads(graph.stdout or "{}").get("actions", []):
+        arguments = action["arguments"]
+        kept = [a for a in arguments if a.startswith(("-D", "-m", "-Wno-")) and "__" not in a[:4]]
+        for option, folder in itertools.pairwise(arguments):
+            if option == "-isystem" and not folder.startswith("external/"):
+                kept.append("-I" + folder)
+        flags[Path(arguments[arguments.index("-c") + 1])] = [f for f in kept if f != "-DNDEBUG"]
+    return flags
+
+
+def _common_flags(stubs: Path) -> list[str]:
+    tools, cuda = Path(os.environ["ALLFOLD_TOOLS"]), Path(os.environ["CUDA_PATH"])
+    compiler = os.environ["CXX"]
+    machine = subprocess.check_output([compiler, "-dumpmachine"], text=True).strip()
+    libgcc = subprocess.check_output([compiler, "-print-libgcc-file-name"], text=True).strip()
+    # clang's CUDA prelude includes this header of cuRAND, which a minimal toolkit lacks.
+    (stubs / "curand_mtgp32_kernel.h").touch()
+    toolkit = next(cuda.glob("targets/*/include"), cuda / "include")
+    jdk = tools / "lib/jvm/include"
+    python = sysconfig.get_path("include")
+    system = [toolkit, toolkit / "cccl", tools / "include", python, jdk, jdk / "linux", stubs]
+    return [
+        f"--target={machine}",
+        f"--gcc-install-dir={Path(libgcc).parent}",
+        *["-I.", "-Icapi", "-Wall", "-Wextra", "-Wno-unknown-warning-option"],
+        # g++ 12 and nvcc have no such warning for designated initializers.
+        "-Wno-missing-designated-field-initializers",
+        *(f"-isystem{folder}" for folder in system),
+    ]
+
+
+def _language_flags(file: Path) -> list[str]:
+    if file.suffix == ".c":
+        return ["-std=gnu17"]
+    flags = ["-std=c++20"]
+    if file.suffix in (".h", ".cuh"):
+        flags += ["-Wno-pragma-once-outside-header", "-Wno-unused"]
+    if file.suffix not in (".cu", ".cuh"):
+        return [*flags, "-xc++"]
+    # The host pass parses device functions too, but for what __CUDA_ARCH__ guards.
+    flags += ["-xcuda", "--cuda-host-only", "-nocudalib", "-Wno-unknown-cuda-version"]
+    return [*flags, f"--cuda-path={os.environ['CUDA_PATH']}"]
+
+
+def check(files: Sequence[Path]) -> bool:
+    """Checks the files, and the project's headers that they include, on every core."""
+    if not files:
+        return True
+    target_flags = _target_flags(files)
+    with tempfile.TemporaryDirectory() as stubs:
+        common = _common_flags(Path(stubs))
+
+        def check_file(file: Path) -> bool:
+            flags = [*common, *_language_flags(file), *target_flags.get(file, [])]
+            command = ["clang-tidy", "--quiet", str(file), "--", *flags]
+            done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+            if done.returncode != 0:
+                print(done.stdout or done.stderr, end="", flush=True)
+            return done.returncode == 0
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            return all(list(pool.map(check_file, files)))

@@ -1,0 +1,132 @@
+"""./dev gpu-bundle: writes a relocatable folder of tests and tools for a host with no toolchain.
+
+gpu-bundle/
+  run, runner/    the runner and its list of targets
+  bin/, lib/      links to the allfold command and the library
+  files/allfold/  every target's runfiles in one tree, where Bazel's relative RPATHs hold
+  python/, jre/   pytest and a Java runtime, if a target needs them
+"""
+
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from tools import bazel
+from tools.sources import ROOT
+
+BUNDLE = ROOT / "gpu-bundle"
+_RUNFILES = BUNDLE / "files/allfold"
+_COMMAND = "//cli:allfold"
+_LINKS = {"bin/allfold": "cli/allfold", "lib/liballfold.so.1": "capi/liballfold.so.1"}
+_PYTEST = ["pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments"]
+_JAVA_MODULES = "java.base,java.logging,java.management"
+# These wrap this machine's programs. Without them a script finds the GPU host's own on PATH.
+_PROGRAMS = "../allfold_tools/bin/"
+_RUN = """#!/usr/bin/env python3
+import sys
+
+sys.dont_write_bytecode = True
+sys.path[0] += "/runner"
+from tools.bundle_runner import main
+
+sys.exit(main())
+"""
+
+
+def _link(link: Path, target: Path) -> None:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.symlink_to(os.path.relpath(target, link.parent))
+
+
+def _copy_file(source: str | Path, destination: str | Path) -> None:
+    """Copies a file but not its read-only mode, and strips it if the build made it."""
+    shutil.copyfile(source, destination)
+    os.chmod(destination, 0o755 if os.access(source, os.X_OK) else 0o644)
+    with open(source, "rb") as file:
+        if file.read(4) == b"\x7fELF" and "bazel-out" in Path(source).parts:
+            subprocess.check_call(["strip", "--strip-unneeded", destination])
+
+
+def _copy_runfiles(files: dict[str, Path]) -> None:
+    """Copies each file once, and links its other names to that copy."""
+    copies: dict[Path, Path] = {}
+    # A file's own name sorts before its alias in Bazel's _solib folder.
+    for name in sorted(files, key=lambda name: name.startswith("_solib")):
+        source, destination = files[name].resolve(), Path(os.path.normpath(_RUNFILES / name))
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        if source in copies:
+            _link(destination, copies[source])
+        elif source.is_dir():
+            shutil.copytree(source, destination, copy_function=_copy_file)
+        else:
+            _copy_file(source, destination)
+        copies.setdefault(source, destination)
+
+
+def _copy_pytest() -> None:
+    ignore = shutil.ignore_patterns("__pycache__")
+    for name in _PYTEST:
+        spec = importlib.util.find_spec(name)
+        assert spec is not None and spec.origin is not None, f"{name} is not installed"
+        origin = Path(spec.origin)
+        if origin.name == "__init__.py":
+            shutil.copytree(origin.parent, BUNDLE / "python" / name, ignore=ignore)
+        else:
+            shutil.copy(origin, BUNDLE / "python")
+
+
+def _link_java_runtime() -> None:
+    command = ["jlink", "--add-modules", _JAVA_MODULES, "--compress=zip-9", "--strip-debug"]
+    subprocess.check_call([*command, "--no-header-files", "--output", BUNDLE / "jre"])
+
+
+def write_runner(bundle: Path, targets: dict[str, Any]) -> None:
+    """Writes bundle/run, for targets in the form that bazel/bundle.bzl describes them."""
+    package = bundle / "runner/tools"
+    package.mkdir(parents=True)
+    for name in ("__init__.py", "bundle_runner.py", "junit.py"):
+        shutil.copyfile(ROOT / "tools" / name, package / name)
+    (bundle / "runner/targets.json").write_text(json.dumps(targets, indent=2))
+    (bundle / "run").write_text(_RUN)
+    (bundle / "run").chmod(0o755)
+
+
+def main() -> int:
+    flags, patterns = bazel.split_arguments(sys.argv[1:])
+    labels = sorted({_COMMAND, *bazel.tagged(["gpu", "gpu-tool"], patterns)})
+    shutil.rmtree(BUNDLE, ignore_errors=True)
+    build = ["bazel", "build", "--aspects=//bazel:bundle.bzl%bundle", "--output_groups=bundle"]
+    if subprocess.call([*build, *flags, *labels], cwd=ROOT) != 0:
+        return 1
+
+    info = bazel.output("info", *flags, "output_base", "execution_root", "bazel-bin").splitlines()
+    folders = {key: Path(path) for key, path in (line.split(": ", 1) for line in info)}
+    files, targets = {}, {}
+    for label in labels:
+        name = label.removeprefix("//").replace(":", "/")
+        targets[name] = json.loads((folders["bazel-bin"] / f"{name}.bundle.json").read_text())
+        for runfile, path in targets[name].pop("files").items():
+            base = folders["output_base" if path.startswith("external/") else "execution_root"]
+            if not runfile.startswith(_PROGRAMS):
+                files[runfile] = base / path
+
+    _copy_runfiles(files)
+    for link, runfile in _LINKS.items():
+        _link(BUNDLE / link, _RUNFILES / runfile)
+    if any(name.endswith(".py") for name in files):
+        _copy_pytest()
+    if any(name.endswith(".jar") for name in files):
+        _link_java_runtime()
+    write_runner(BUNDLE, targets)
+    size = sum(path.lstat().st_size for path in BUNDLE.rglob("*") if not path.is_dir())
+    print(f"gpu-bundle: {len(targets)} targets, {size / 2**20:.1f} MiB; see gpu-bundle/run --help")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
