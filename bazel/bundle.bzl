@@ -20,7 +20,7 @@ def _bundle_impl(target, ctx):
         "files": {file.short_path: file.path for file in files.to_list()},
         "tags": attr.tags,
     }))
-    return OutputGroupInfo(bundle = depset([manifest], transitive = [files]))
+    return [OutputGroupInfo(bundle = depset([manifest], transitive = [files]))]
 
 bundle = aspect(
     implementation = _bundle_impl,

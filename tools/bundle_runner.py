@@ -11,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+import tarfile
 import tempfile
 import threading
 import time
@@ -30,6 +31,7 @@ class Target:
     command: list[str]
     env: dict[str, str]
     tags: list[str]
+    runtimes: list[str] = field(default_factory=list)  # archives in the bundle
     filter: str = ""
 
     @property
@@ -57,8 +59,8 @@ class Result:
 def _environment(target: Target, scratch: Path) -> dict[str, str]:
     """Returns the caller's environment with what `bazel test` would set."""
     env = dict(os.environ) | target.env
-    env["PATH"] = f"{_BUNDLE}/bin:{_BUNDLE}/jre/bin:{env.get('PATH', os.defpath)}"
-    paths = [target.env.get("PYTHONPATH"), os.environ.get("PYTHONPATH"), f"{_BUNDLE}/python"]
+    env["PATH"] = f"{_BUNDLE}/bin:{scratch}/java/bin:{env.get('PATH', os.defpath)}"
+    paths = [target.env.get("PYTHONPATH"), os.environ.get("PYTHONPATH"), f"{scratch}/python"]
     env["PYTHONPATH"] = ":".join(filter(None, paths))
     env["PYTHONUNBUFFERED"] = "1"
     env["RUNFILES_DIR"] = env["TEST_SRCDIR"] = f"{_BUNDLE}/files"
@@ -69,6 +71,12 @@ def _environment(target: Target, scratch: Path) -> dict[str, str]:
     if target.filter:
         env["TESTBRIDGE_TEST_ONLY"] = target.filter
     return env
+
+
+def _unpack(path: Path, folder: Path) -> None:
+    with tarfile.open(path) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder)
 
 
 def _supervise(process: "subprocess.Popen[bytes]", timeout: float, stop: threading.Event) -> str:
@@ -91,10 +99,13 @@ def _supervise(process: "subprocess.Popen[bytes]", timeout: float, stop: threadi
 def _run(target: Target, timeout: float, stop: threading.Event) -> Result:
     if stop.is_set():
         return Result(target, problem="not started", cases=[Case(target.title, "failed")])
-    result, start = Result(target), time.monotonic()
+    result = Result(target)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         scratch = Path(folder)
         (scratch / "tmp").mkdir()
+        for runtime in target.runtimes:
+            _unpack(_BUNDLE / f"{runtime}.tar.xz", scratch)
+        start = time.monotonic()
         with (scratch / "output").open("wb") as output:
             try:
                 process = subprocess.Popen(

@@ -4,15 +4,17 @@ gpu-bundle/
   run, runner/    the runner and its list of targets
   bin/, lib/      links to the allfold command and the library
   files/allfold/  every target's runfiles in one tree, where Bazel's relative RPATHs hold
-  python/, jre/   pytest and a Java runtime, if a target needs them
+  *.tar.xz        pytest and a Java runtime, if a target needs them
 """
 
-import importlib.util
 import json
 import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import tarfile
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,7 @@ BUNDLE = ROOT / "gpu-bundle"
 _RUNFILES = BUNDLE / "files/allfold"
 _COMMAND = "//cli:allfold"
 _LINKS = {"bin/allfold": "cli/allfold", "lib/liballfold.so.1": "capi/liballfold.so.1"}
-_PYTEST = ["pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments"]
+_PYTEST = ["pytest*", "_pytest", "py.py", "pluggy*", "iniconfig*", "packaging*", "pygments*"]
 _JAVA_MODULES = "java.base,java.logging,java.management"
 # These wrap this machine's programs. Without them a script finds the GPU host's own on PATH.
 _PROGRAMS = "../allfold_tools/bin/"
@@ -68,21 +70,24 @@ def _copy_runfiles(files: dict[str, Path]) -> None:
         copies.setdefault(source, destination)
 
 
-def _copy_pytest() -> None:
-    ignore = shutil.ignore_patterns("__pycache__")
-    for name in _PYTEST:
-        spec = importlib.util.find_spec(name)
-        assert spec is not None and spec.origin is not None, f"{name} is not installed"
-        origin = Path(spec.origin)
-        if origin.name == "__init__.py":
-            shutil.copytree(origin.parent, BUNDLE / "python" / name, ignore=ignore)
-        else:
-            shutil.copy(origin, BUNDLE / "python")
+def _add_pytest(archive: tarfile.TarFile) -> None:
+    def without_caches(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        return None if "__pycache__" in entry.name else entry
+
+    for pattern in _PYTEST:
+        for path in Path(sysconfig.get_path("purelib")).glob(pattern):
+            archive.add(path, f"python/{path.name}", filter=without_caches)
 
 
-def _link_java_runtime() -> None:
-    command = ["jlink", "--add-modules", _JAVA_MODULES, "--compress=zip-9", "--strip-debug"]
-    subprocess.check_call([*command, "--no-header-files", "--output", BUNDLE / "jre"])
+def _add_java(archive: tarfile.TarFile) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["jlink", "--add-modules", _JAVA_MODULES, "--strip-debug", "--no-header-files"]
+        subprocess.check_call([*command, "--output", f"{folder}/java"])
+        archive.add(f"{folder}/java", "java")
+
+
+# Each runtime, the kind of file that calls for it, and what packs it.
+_RUNTIMES = {"python": (".py", _add_pytest), "java": (".jar", _add_java)}
 
 
 def write_runner(bundle: Path, targets: dict[str, Any]) -> None:
@@ -110,7 +115,10 @@ def main() -> int:
     for label in labels:
         name = label.removeprefix("//").replace(":", "/")
         targets[name] = json.loads((folders["bazel-bin"] / f"{name}.bundle.json").read_text())
-        for runfile, path in targets[name].pop("files").items():
+        runfiles = targets[name].pop("files")
+        suffixes = {Path(runfile).suffix for runfile in runfiles}
+        targets[name]["runtimes"] = [key for key in _RUNTIMES if _RUNTIMES[key][0] in suffixes]
+        for runfile, path in runfiles.items():
             base = folders["output_base" if path.startswith("external/") else "execution_root"]
             if not runfile.startswith(_PROGRAMS):
                 files[runfile] = base / path
@@ -118,10 +126,9 @@ def main() -> int:
     _copy_runfiles(files)
     for link, runfile in _LINKS.items():
         _link(BUNDLE / link, _RUNFILES / runfile)
-    if any(name.endswith(".py") for name in files):
-        _copy_pytest()
-    if any(name.endswith(".jar") for name in files):
-        _link_java_runtime()
+    for runtime in {runtime for target in targets.values() for runtime in target["runtimes"]}:
+        with tarfile.open(BUNDLE / f"{runtime}.tar.xz", "w:xz", preset=1) as archive:
+            _RUNTIMES[runtime][1](archive)
     write_runner(BUNDLE, targets)
     size = sum(path.lstat().st_size for path in BUNDLE.rglob("*") if not path.is_dir())
     print(f"gpu-bundle: {len(targets)} targets, {size / 2**20:.1f} MiB; see gpu-bundle/run --help")
