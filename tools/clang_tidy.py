@@ -31,14 +31,19 @@ def _target_flags(files: Sequence[Path]) -> dict[Path, list[str]]:
     return flags
 
 
+def _cuda_root() -> Path:
+    root = Path(os.environ["CUDA_PATH"])
+    # conda-forge has the toolkit's usual layout one level further down.
+    return next((nvvm.parent for nvvm in root.glob("targets/*/nvvm")), root)
+
+
 def _common_flags(stubs: Path) -> list[str]:
-    tools, cuda = Path(os.environ["ALLFOLD_TOOLS"]), Path(os.environ["CUDA_PATH"])
+    tools, toolkit = Path(os.environ["ALLFOLD_TOOLS"]), _cuda_root() / "include"
     compiler = os.environ["CXX"]
     machine = subprocess.check_output([compiler, "-dumpmachine"], text=True).strip()
     libgcc = subprocess.check_output([compiler, "-print-libgcc-file-name"], text=True).strip()
     # clang's CUDA prelude includes this header of cuRAND, which a minimal toolkit lacks.
     (stubs / "curand_mtgp32_kernel.h").touch()
-    toolkit = next(cuda.glob("targets/*/include"), cuda / "include")
     jdk = tools / "lib/jvm/include"
     python = sysconfig.get_path("include")
     system = [toolkit, toolkit / "cccl", tools / "include", python, jdk, jdk / "linux", stubs]
@@ -62,7 +67,7 @@ def _language_flags(file: Path) -> list[str]:
         return [*flags, "-xc++"]
     # The host pass parses device functions too, but for what __CUDA_ARCH__ guards.
     flags += ["-xcuda", "--cuda-host-only", "-nocudalib", "-Wno-unknown-cuda-version"]
-    return [*flags, f"--cuda-path={os.environ['CUDA_PATH']}"]
+    return [*flags, f"--cuda-path={_cuda_root()}"]
 
 
 def check(files: Sequence[Path]) -> bool:

@@ -20,9 +20,10 @@ conda_environment() {
       [[ -e $prefix/.complete ]] && exit
       echo "dev: installing ${file##*/} into $prefix" >&2
       rm -rf "$prefix"
-      # The variables stand in for --yes, which older versions of `conda env create` reject.
-      if ! CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
-        "$installer" env create --prefix "$prefix" --file "$file" >"$prefix.log" 2>&1 9>&-; then
+      # The three installers agree on `create`, but not on `env create` or on `nodefaults`.
+      mapfile -t packages < <(sed -En '/^dependencies:/,$ s/^ *- *([^ ]+).*/\1/p' "$file")
+      if ! "$installer" create --yes --prefix "$prefix" --override-channels --channel conda-forge \
+        "${packages[@]}" >"$prefix.log" 2>&1 9>&-; then
         tail -n 20 "$prefix.log" >&2
         die "${installer##*/} could not install ${file##*/}; its full output is in $prefix.log"
       fi
