@@ -1,0 +1,50 @@
+load("//bazel:cc.bzl", "allfold_cc_library")
+
+allfold_cc_library(
+    name = "host",
+    srcs = ["backend.cc"],
+    hdrs = [
+        "backend.h",
+        "tuning.h",
+    ],
+    visibility = [
+        "//core:__subpackages__",
+        "//tests:__subpackages__",
+    ],
+    deps = [
+        ":collectives",
+        ":segment",
+        "//core:backend",
+        "//core:base",
+        "//kernels/host",
+    ],
+)
+
+allfold_cc_library(
+    name = "collectives",
+    srcs = [
+        "collectives.cc",
+        "doorbell.h",
+        "exchange.cc",
+        "tuning.h",
+    ],
+    hdrs = [
+        "collectives.h",
+        "exchange.h",
+    ],
+    deps = [
+        "//core:base",
+        "//kernels/host",
+    ],
+)
+
+allfold_cc_library(
+    name = "segment",
+    srcs = ["segment.cc"],
+    hdrs = ["segment.h"],
+    linkopts = ["-lrt"],
+    deps = [
+        ":collectives",
+        "//core/bootstrap",
+    ],
+)

@@ -1,0 +1,123 @@
+#include "kernels/host/kernels.h"
+
+#include <array>
+#include <cstring>
+
+#include "kernels/host/float_mode.h"
+#include "kernels/host/loops.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace allfold::host {
+namespace {
+
+const Loops& LoopsFor([[maybe_unused]] Isa isa) {
+#ifdef __x86_64__
+  if (isa == Isa::kAvx512) return kAvx512Loops;
+  if (isa == Isa::kAvx2) return kAvx2Loops;
+#endif
+  return kPortableLoops;
+}
+
+// Runs the last, partial block on padded copies, so that no loop touches a byte beyond a buffer.
+void ReduceTail(const Loops& loops, DType dtype, ReduceOp op, const Reduction& whole,
+                size_t bytes) {
+  using Block = std::array<std::byte, kBlockBytes>;
+  alignas(kBlockBytes) std::array<Block, kMaxSources> blocks;
+  std::array<const std::byte*, kMaxSources> sources;
+  for (size_t source = 0; source < whole.source_count; ++source) {
+    blocks[source] = {};
+    std::memcpy(blocks[source].data(), whole.sources[source] + whole.bytes, bytes);
+    sources[source] = blocks[source].data();
+  }
+  std::byte* const result = blocks[0].data();
+  loops.reduce(dtype, op, {sources.data(), whole.source_count, kBlockBytes, result, nullptr});
+  std::memcpy(whole.output + whole.bytes, result, bytes);
+  if (whole.copy != nullptr) std::memcpy(whole.copy + whole.bytes, result, bytes);
+}
+
+template <typename T>
+void Divide(size_t divisor, size_t bytes, std::byte* sums) {
+  for (size_t at = 0; at < bytes; at += sizeof(T)) {
+    T value{};
+    std::memcpy(&value, sums + at, sizeof(T));
+    value = static_cast<T>(value / static_cast<T>(divisor));
+    std::memcpy(sums + at, &value, sizeof(T));
+  }
+}
+
+void DivideIntegers(DType dtype, size_t divisor, size_t bytes, std::byte* sums) {
+  static_assert(kMaxSources <= INT8_MAX);
+  if (dtype == DType::kInt8) Divide<int8_t>(divisor, bytes, sums);
+  if (dtype == DType::kUint8) Divide<uint8_t>(divisor, bytes, sums);
+  if (dtype == DType::kInt32) Divide<int32_t>(divisor, bytes, sums);
+  if (dtype == DType::kUint32) Divide<uint32_t>(divisor, bytes, sums);
+  if (dtype == DType::kInt64) Divide<int64_t>(divisor, bytes, sums);
+  if (dtype == DType::kUint64) Divide<uint64_t>(divisor, bytes, sums);
+}
+
+}  // namespace
+
+bool IsSupported(Isa isa) {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  if (isa == Isa::kAvx512) {
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  }
+  if (isa == Isa::kAvx2) {
+    std::array<unsigned, 4> leaf{};
+    __cpuid(1, leaf[0], leaf[1], leaf[2], leaf[3]);
+    return __builtin_cpu_supports("avx2") && (leaf[2] & bit_F16C) != 0;
+  }
+#endif
+  return isa == Isa::kPortable;
+}
+
+Isa BestIsa() {
+  if (IsSupported(Isa::kAvx512)) return Isa::kAvx512;
+  return IsSupported(Isa::kAvx2) ? Isa::kAvx2 : Isa::kPortable;
+}
+
+const char* NameOf(Isa isa) {
+  static constexpr std::array kNames = {"portable", "avx2", "avx512"};
+  return kNames[static_cast<size_t>(isa)];
+}
+
+void Reduce(Isa isa, DType dtype, ReduceOp op, std::span<const std::byte* const> sources,
+            size_t bytes, std::byte* output, std::byte* copy) {
+  if (bytes == 0) return;
+  const DefaultFloatMode mode;
+  const Loops& loops = LoopsFor(isa);
+  const size_t tail = bytes % kBlockBytes;
+  const Reduction whole = {sources.data(), sources.size(), bytes - tail, output, copy};
+  loops.reduce(dtype, op, whole);
+  if (tail != 0) ReduceTail(loops, dtype, op, whole, tail);
+  if (op == ReduceOp::kAvg && !IsFloat(dtype)) {
+    DivideIntegers(dtype, sources.size(), bytes, output);
+    if (copy != nullptr) std::memcpy(copy, output, bytes);
+  }
+}
+
+void AddRmsNorm(Isa isa, const RmsNormRows& rows) {
+  const DefaultFloatMode mode;
+  const size_t row_bytes = rows.hidden_size * SizeOf(rows.dtype);
+  for (size_t at = 0; at < rows.rows * row_bytes; at += row_bytes) {
+    const std::array<const std::byte*, 2> terms = {rows.values + at, rows.residual + at};
+    std::byte* const sum = rows.residual_output + at;
+    Reduce(isa, rows.dtype, ReduceOp::kSum, terms, row_bytes, sum);
+    LoopsFor(isa).normalize(rows.dtype,
+                            {sum, rows.weight, rows.hidden_size, rows.epsilon, rows.values + at});
+  }
+}
+
+void FillWithNan(DType dtype, size_t bytes, std::byte* output) {
+  if (!IsFloat(dtype) || bytes == 0) return;
+  std::memset(output, 0xff, bytes);
+  const size_t size = SizeOf(dtype);
+  for (size_t top = size - 1; top < bytes; top += size) output[top] = std::byte{0x7f};
+}
+
+}  // namespace allfold::host

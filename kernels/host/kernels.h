@@ -1,0 +1,45 @@
+// Arithmetic on the CPU. Results have the bits of the numerical contract on every instruction set,
+// whatever the calling thread's rounding mode, flush-to-zero flags and exception masks.
+#ifndef ALLFOLD_KERNELS_HOST_KERNELS_H_
+#define ALLFOLD_KERNELS_HOST_KERNELS_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kernels/types.h"
+
+namespace allfold::host {
+
+inline constexpr size_t kMaxSources = 64;
+
+enum class Isa : uint8_t { kPortable, kAvx2, kAvx512 };
+
+bool IsSupported(Isa isa);
+Isa BestIsa();
+const char* NameOf(Isa isa);
+
+// Folds `bytes` of each source, in order, into `output` and, unless it is null, into `copy`.
+// `output` may equal a source.
+void Reduce(Isa isa, DType dtype, ReduceOp op, std::span<const std::byte* const> sources,
+            size_t bytes, std::byte* output, std::byte* copy = nullptr);
+
+// The steps of kernels/types.h that follow the sum over ranks.
+struct RmsNormRows {
+  DType dtype = DType::kFloat32;
+  size_t rows = 0;
+  size_t hidden_size = 0;
+  float epsilon = 0;
+  const std::byte* residual = nullptr;
+  const std::byte* weight = nullptr;
+  std::byte* values = nullptr;           // The sum on entry, and the normalised rows on return.
+  std::byte* residual_output = nullptr;  // May equal `residual`.
+};
+void AddRmsNorm(Isa isa, const RmsNormRows& rows);
+
+// Does nothing to an integer type.
+void FillWithNan(DType dtype, size_t bytes, std::byte* output);
+
+}  // namespace allfold::host
+
+#endif  // ALLFOLD_KERNELS_HOST_KERNELS_H_

@@ -1,0 +1,53 @@
+// What each instruction set provides. The loops expect the default floating-point mode.
+#ifndef ALLFOLD_KERNELS_HOST_LOOPS_H_
+#define ALLFOLD_KERNELS_HOST_LOOPS_H_
+
+// The vector headers take their standard headers from here. Included under a wider target, a
+// standard function could be compiled for it and then be shared with portable code by the linker.
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "kernels/types.h"
+
+namespace allfold::host {
+
+// Two of the widest vectors.
+inline constexpr size_t kBlockBytes = 128;
+
+struct Reduction {
+  const std::byte* const* sources;
+  size_t source_count;
+  size_t bytes;  // A multiple of kBlockBytes.
+  std::byte* output;
+  std::byte* copy;  // May be null.
+};
+
+struct Row {
+  const std::byte* values;
+  const std::byte* weight;
+  size_t hidden_size;
+  float epsilon;
+  std::byte* output;
+};
+
+struct Loops {
+  // An integer average is left as the sum.
+  void (*reduce)(DType, ReduceOp, const Reduction&);
+  void (*normalize)(DType, const Row&);
+};
+
+extern const Loops kPortableLoops;
+#ifdef __x86_64__
+extern const Loops kAvx2Loops;
+extern const Loops kAvx512Loops;
+#endif
+
+}  // namespace allfold::host
+
+#endif  // ALLFOLD_KERNELS_HOST_LOOPS_H_

@@ -1,0 +1,121 @@
+// The reduction loop, for any Target of vector_formats.h.
+#ifndef ALLFOLD_KERNELS_HOST_VECTOR_REDUCE_H_
+#define ALLFOLD_KERNELS_HOST_VECTOR_REDUCE_H_
+
+#include "kernels/host/loops.h"
+#include "kernels/host/vector_formats.h"
+
+namespace allfold::host {
+
+template <typename Target>
+class VectorReduce {
+ public:
+  static void Run(DType dtype, ReduceOp op, const Reduction& reduction) {
+    switch (dtype) {
+      case DType::kInt8:
+        return RunInteger<int8_t>(op, reduction);
+      case DType::kUint8:
+        return RunInteger<uint8_t>(op, reduction);
+      case DType::kInt32:
+        return RunInteger<int32_t>(op, reduction);
+      case DType::kUint32:
+        return RunInteger<uint32_t>(op, reduction);
+      case DType::kInt64:
+        return RunInteger<int64_t>(op, reduction);
+      case DType::kUint64:
+        return RunInteger<uint64_t>(op, reduction);
+      case DType::kFloat16:
+        return RunOp<Float16Format<Target>>(op, reduction);
+      case DType::kFloat32:
+        return RunOp<PlainFormat<Target, float>>(op, reduction);
+      case DType::kFloat64:
+        return RunOp<PlainFormat<Target, double>>(op, reduction);
+      case DType::kBfloat16:
+        return RunOp<Bfloat16Format<Target>>(op, reduction);
+    }
+  }
+
+ private:
+  using L = Lanes<Target>;
+  using Pair = typename L::Pair;
+  using Words = typename L::Words;
+
+  // Sums and products are unsigned, which wraps.
+  template <typename T>
+  static void RunInteger(ReduceOp op, const Reduction& reduction) {
+    RunOp<PlainFormat<Target, T>, PlainFormat<Target, std::make_unsigned_t<T>>>(op, reduction);
+  }
+
+  template <typename Format, typename Arithmetic = Format>
+  static void RunOp(ReduceOp op, const Reduction& reduction) {
+    constexpr bool kFloat = std::is_floating_point_v<typename Format::Scalar>;
+    if (op == ReduceOp::kSum) return Loop<Arithmetic, ReduceOp::kSum>(reduction);
+    if (op == ReduceOp::kProd) return Loop<Arithmetic, ReduceOp::kProd>(reduction);
+    if (op == ReduceOp::kMax) return Loop<Format, ReduceOp::kMax>(reduction);
+    if (op == ReduceOp::kMin) return Loop<Format, ReduceOp::kMin>(reduction);
+    Loop<Arithmetic, kFloat ? ReduceOp::kAvg : ReduceOp::kSum>(reduction);
+  }
+
+  template <typename Format, ReduceOp kOp>
+  [[gnu::noinline, gnu::flatten]] static void Loop(const Reduction& reduction) {
+    constexpr size_t kBytes = Target::kBytes;
+    const auto [sources, source_count, bytes, output, copy] = reduction;
+    for (size_t at = 0; at < bytes; at += 2 * kBytes) {
+      auto low = Format::Decode(L::Load(sources[0] + at));
+      auto high = Format::Decode(L::Load(sources[0] + at + kBytes));
+      for (size_t source = 1; source < source_count; ++source) {
+        low = Combine<kOp>(low, Format::Decode(L::Load(sources[source] + at)));
+        high = Combine<kOp>(high, Format::Decode(L::Load(sources[source] + at + kBytes)));
+      }
+      if constexpr (kOp == ReduceOp::kAvg) {
+        low = Divide(low, static_cast<typename Format::Scalar>(source_count));
+        high = Divide(high, static_cast<typename Format::Scalar>(source_count));
+      }
+      const Words low_words = Format::Encode(low);
+      const Words high_words = Format::Encode(high);
+      L::Store(low_words, output + at);
+      L::Store(high_words, output + at + kBytes);
+      if (copy != nullptr) {
+        L::Store(low_words, copy + at);
+        L::Store(high_words, copy + at + kBytes);
+      }
+    }
+  }
+
+  template <ReduceOp kOp, typename V>
+  static V Combine(V a, V b) {
+    if constexpr (std::is_same_v<V, Pair>) {
+      return {Combine<kOp>(a.first, b.first), Combine<kOp>(a.second, b.second)};
+    } else if constexpr (kOp == ReduceOp::kSum || kOp == ReduceOp::kAvg) {
+      return a + b;
+    } else if constexpr (kOp == ReduceOp::kProd) {
+      return a * b;
+    } else if constexpr (std::is_integral_v<std::remove_cvref_t<decltype(a[0])>>) {
+      return (kOp == ReduceOp::kMax ? a > b : a < b) ? a : b;
+    } else if constexpr (kOp == ReduceOp::kMin) {
+      return FloatMin(a, b);
+    } else {
+      return -FloatMin(-a, -b);
+    }
+  }
+
+  // The two choices differ only for zeros and NaN. Their union then keeps -0, or is a NaN.
+  template <typename V>
+  static V FloatMin(V a, V b) {
+    return reinterpret_cast<V>(reinterpret_cast<Words>(a < b ? a : b) |
+                               reinterpret_cast<Words>(b < a ? b : a));
+  }
+
+  template <typename V, typename Scalar>
+  static V Divide(V values, Scalar divisor) {
+    if constexpr (std::is_same_v<V, Pair>) {
+      return {values.first / divisor, values.second / divisor};
+    } else {
+      return values / divisor;
+    }
+  }
+};
+
+}  // namespace allfold::host
+
+#endif  // ALLFOLD_KERNELS_HOST_VECTOR_REDUCE_H_
