@@ -23,8 +23,11 @@ def cases_of(events: Iterable[dict[str, Any]]) -> list[Case]:
             files = {file["name"]: file["uri"] for file in result.get("testActionOutput", [])}
             report = Path(unquote(urlparse(files.get("test.xml", "/nonexistent")).path))
             cases += read_cases(label, report, result.get("status") == "PASSED")
-        elif "completed" in event and not event["completed"].get("success"):
-            cases.append(Case(event["id"]["targetCompleted"]["label"], "failed"))
+        elif target := event["id"].get("targetCompleted"):
+            # A target that is not meant for this platform is aborted as SKIPPED.
+            skipped = event.get("aborted", {}).get("reason") == "SKIPPED"
+            if not skipped and not event.get("completed", {}).get("success"):
+                cases.append(Case(target["label"], "failed"))
     return cases
 
 

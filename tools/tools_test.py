@@ -44,13 +44,14 @@ def test_counts_build_failures_and_timeouts(tmp_path: Path) -> None:
     events = [
         {"id": {"targetCompleted": {"label": "//:built"}}, "completed": {"success": True}},
         {"id": {"targetCompleted": {"label": "//:broken"}}, "completed": {}},
+        {"id": {"targetCompleted": {"label": "//:typo"}}, "aborted": {}},
         {"id": {"testResult": {"label": "//:slow"}}, "testResult": {"status": "TIMEOUT"}},
         {
             "id": {"testResult": {"label": "//:built"}},
             "testResult": {"status": "PASSED", "testActionOutput": outputs},
         },
     ]
-    assert summary(cases_of(events)) == "1 passed, 2 failed, 1 skipped"
+    assert summary(cases_of(events)) == "1 passed, 3 failed, 1 skipped"
 
 
 def run_bundle(bundle: Path, script: str, *arguments: str) -> subprocess.CompletedProcess[str]:
