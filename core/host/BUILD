@@ -1,4 +1,4 @@
-load("//bazel:cc.bzl", "allfold_cc_library")
+load("//bazel:cc.bzl", "allfold_cc_library", "allfold_cc_test")
 
 allfold_cc_library(
     name = "host",
@@ -46,5 +46,17 @@ allfold_cc_library(
     deps = [
         ":collectives",
         "//core/bootstrap",
+    ],
+)
+
+allfold_cc_test(
+    name = "protocol_test",
+    size = "medium",
+    srcs = ["protocol_test.cc"],
+    tags = ["sanitize"],
+    deps = [
+        ":collectives",
+        "//tests/support:reference",
+        "@allfold_tools//:gtest_main",
     ],
 )

@@ -1,4 +1,4 @@
-load("//bazel:cc.bzl", "allfold_cc_library")
+load("//bazel:cc.bzl", "allfold_cc_library", "allfold_cc_test")
 
 allfold_cc_library(
     name = "host",
@@ -16,4 +16,17 @@ allfold_cc_library(
     hdrs = ["kernels.h"],
     visibility = ["//core:__subpackages__"],
     deps = ["//kernels:types"],
+)
+
+# It needs no GPU. The tag takes it to GPU hosts, whose CPUs are the likeliest to have AVX-512.
+allfold_cc_test(
+    name = "kernels_test",
+    size = "small",
+    srcs = ["kernels_test.cc"],
+    tags = ["gpu"],
+    deps = [
+        ":host",
+        "//tests/support:reference",
+        "@allfold_tools//:gtest_main",
+    ],
 )

@@ -1,0 +1,205 @@
+#include "kernels/host/kernels.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cfenv>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tests/support/reference.h"
+
+namespace allfold::host {
+namespace {
+
+using reference::Bytes;
+using reference::Flavour;
+using reference::Op;
+using reference::Type;
+
+constexpr uint8_t kPoison = 0xa5;
+
+// The floating-point mode that would do most harm.
+class HostileMode {
+ public:
+  HostileMode() {
+    std::fegetenv(&saved_);
+    std::feclearexcept(FE_ALL_EXCEPT);
+    std::fesetround(FE_UPWARD);
+#ifdef __x86_64__
+    constexpr unsigned kFlushSubnormals = 0x8040;
+    constexpr unsigned kMaskInvalidAndOverflow = 0x480;
+    __builtin_ia32_ldmxcsr((__builtin_ia32_stmxcsr() | kFlushSubnormals) &
+                           ~kMaskInvalidAndOverflow);
+#endif
+    mode_ = Current();
+  }
+  ~HostileMode() {
+    EXPECT_EQ(Current(), mode_) << "the caller's mode was not restored";
+    std::fesetenv(&saved_);
+  }
+
+ private:
+  static unsigned Current() {
+#ifdef __x86_64__
+    return __builtin_ia32_stmxcsr();
+#else
+    return std::fegetround();
+#endif
+  }
+
+  std::fenv_t saved_{};
+  unsigned mode_ = 0;
+};
+
+// An array that is aligned to its element only, between poisoned margins.
+class Guarded {
+ public:
+  Guarded(const Bytes& contents, Type type)
+      : type_(type),
+        margin_(128 + reference::SizeOf(type)),
+        storage_(contents.size() + 2 * margin_, kPoison) {
+    std::copy(contents.begin(), contents.end(), storage_.data() + margin_);
+  }
+
+  std::byte* data() { return reinterpret_cast<std::byte*>(storage_.data() + margin_); }
+
+  std::string DifferenceFrom(const Bytes& expected) const {
+    return reference::Difference(storage_.data(), Guarded(expected, type_).storage_.data(),
+                                 storage_.size() / reference::SizeOf(type_), type_);
+  }
+
+ private:
+  Type type_;
+  size_t margin_;
+  Bytes storage_;
+};
+
+class KernelsTest : public testing::TestWithParam<Isa> {
+ protected:
+  void SetUp() override {
+    if (!IsSupported(GetParam())) GTEST_SKIP() << "this CPU lacks " << NameOf(GetParam());
+  }
+
+  void CheckReduce(const std::vector<Bytes>& inputs, Type type, Op op) {
+    const size_t bytes = inputs[0].size();
+    SCOPED_TRACE(testing::Message() << NameOf(op) << " of " << inputs.size() << " x " << bytes
+                                    << " bytes of " << NameOf(type));
+    const Bytes expected = reference::Reduce(inputs, type, op);
+    std::vector<Guarded> arrays;
+    std::vector<const std::byte*> sources;
+    arrays.reserve(inputs.size());
+    sources.reserve(inputs.size());
+    for (const Bytes& input : inputs) sources.push_back(arrays.emplace_back(input, type).data());
+    const auto reduce = [&](std::byte* output, std::byte* copy) {
+      Reduce(GetParam(), static_cast<DType>(type), static_cast<ReduceOp>(op), sources, bytes,
+             output, copy);
+    };
+
+    Guarded output(Bytes(bytes, kPoison), type);
+    Guarded copy = output;
+    reduce(output.data(), nullptr);
+    {
+      const HostileMode mode;
+      reduce(arrays.back().data(), copy.data());
+    }
+    EXPECT_EQ(output.DifferenceFrom(expected), "");
+    EXPECT_EQ(arrays.back().DifferenceFrom(expected), "") << "in place, in a hostile mode";
+    EXPECT_EQ(copy.DifferenceFrom(expected), "") << "the copy";
+  }
+
+  void CheckRmsNorm(Type type, size_t width, Flavour flavour, bool in_place) {
+    SCOPED_TRACE(testing::Message() << "rows of " << width << " " << NameOf(type));
+    constexpr size_t kRows = 3;
+    constexpr float kEpsilon = 1e-5F;
+    const Bytes sum = reference::Generate(type, kRows * width, flavour, width, 0);
+    const Bytes residual = reference::Generate(type, kRows * width, flavour, width, 1);
+    const Bytes weight = reference::Generate(type, width, flavour, width, 2);
+    const reference::Normed expected = reference::AddRmsNorm(sum, residual, weight, type, kEpsilon);
+
+    Guarded values(sum, type);
+    Guarded weights(weight, type);
+    Guarded residual_input(residual, type);
+    Guarded separate(Bytes(sum.size(), kPoison), type);
+    Guarded& residual_output = in_place ? residual_input : separate;
+    {
+      std::optional<HostileMode> mode;
+      if (in_place) mode.emplace();
+      AddRmsNorm(GetParam(),
+                 {static_cast<DType>(type), kRows, width, kEpsilon, residual_input.data(),
+                  weights.data(), values.data(), residual_output.data()});
+    }
+    EXPECT_EQ(values.DifferenceFrom(expected.output), "");
+    EXPECT_EQ(residual_output.DifferenceFrom(expected.residual), "");
+  }
+};
+
+TEST_P(KernelsTest, ReducesEveryTypeWithEveryOperator) {
+  uint64_t seed = 0;
+  for (int t = 0; t < reference::kTypeCount; ++t) {
+    for (int o = 0; o < reference::kOpCount; ++o) {
+      for (const int sources : {1, 2, 3, 8, 64}) {
+        for (const Flavour flavour :
+             {Flavour::kOrdinary, Flavour::kSpecial, Flavour::kCancelling}) {
+          const auto type = static_cast<Type>(t);
+          const size_t count = (sources <= 3 ? 2000 : 128) + reference::Mix(++seed) % 128;
+          CheckReduce(reference::GenerateAll(type, count, flavour, seed, sources), type,
+                      static_cast<Op>(o));
+          if (HasFailure()) return;
+        }
+      }
+    }
+  }
+}
+
+TEST_P(KernelsTest, ReducesEveryShortLength) {
+  for (const Type type : {Type::kInt8, Type::kBfloat16, Type::kFloat64}) {
+    for (size_t count = 0; count <= 260 && !HasFailure(); ++count) {
+      CheckReduce(reference::GenerateAll(type, count, Flavour::kOrdinary, count, 3), type,
+                  Op::kAvg);
+    }
+  }
+}
+
+TEST_P(KernelsTest, ReducesEvery16BitPattern) {
+  for (const Type type : {Type::kFloat16, Type::kBfloat16}) {
+    for (const int sources : {1, 2, 3}) {
+      const auto inputs = reference::GenerateAll(type, 65536, Flavour::kPatterns, 7, sources);
+      for (int op = 0; op < reference::kOpCount; ++op)
+        CheckReduce(inputs, type, static_cast<Op>(op));
+    }
+  }
+}
+
+TEST_P(KernelsTest, NormalisesRows) {
+  for (const Type type : {Type::kFloat16, Type::kBfloat16, Type::kFloat32}) {
+    for (size_t width = 1; width <= 260 && !HasFailure(); ++width) {
+      CheckRmsNorm(type, width, Flavour::kOrdinary, width % 2 == 0);
+      if (width < 40) CheckRmsNorm(type, width, Flavour::kSpecial, true);
+    }
+    for (const size_t width : {576, 1032, 1440, 4096, 5120, 12289, 32767, 32768}) {
+      CheckRmsNorm(type, width, Flavour::kOrdinary, false);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Isa, KernelsTest,
+                         testing::Values(Isa::kPortable, Isa::kAvx2, Isa::kAvx512),
+                         [](const auto& info) { return NameOf(info.param); });
+
+TEST(FillWithNanTest, FillsFloatsAndLeavesIntegers) {
+  for (int t = 0; t < reference::kTypeCount; ++t) {
+    const auto type = static_cast<Type>(t);
+    Bytes expected(5 * reference::SizeOf(type), 1);
+    Guarded output(expected, type);
+    FillWithNan(static_cast<DType>(type), expected.size(), output.data());
+    for (size_t i = 0; i < 5 && reference::IsFloat(type); ++i) {
+      reference::Store(type, __builtin_nan(""), expected.data(), i);
+    }
+    EXPECT_EQ(output.DifferenceFrom(expected), "") << NameOf(type);
+  }
+}
+
+}  // namespace
+}  // namespace allfold::host
