@@ -18,7 +18,7 @@ namespace {
 
 // With a core each, a round's data should stay in the level 2 cache. Ranks that share cores pay
 // for a context switch each round, so they take fewer and larger ones.
-constexpr size_t kSlotBytes = size_t{128} << 10;
+constexpr size_t kSlotBytes = size_t{256} << 10;
 constexpr size_t kCrowdedSlotBytes = size_t{512} << 10;
 
 // A container's /dev/shm of 64 MiB has room for a communicator and a few groups.

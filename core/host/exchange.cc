@@ -132,8 +132,8 @@ void Exchange::Sleep(int missing) const {
   } while (!Poll(missing));
 }
 
-// Starts the transfers that come next: the peers' data, and the ownership of the next outbox,
-// which peers have finished reading but still cache. The hardware takes over in longer messages.
+// Takes the start of the next outbox out of the peers' caches now, off the next round's critical
+// path. The hardware's own prefetcher does the rest.
 void Exchange::Prefetch() const {
   if (bytes_ <= kInlineBytes) return;
   const size_t bytes = std::min(bytes_, kPrefetchBytes);

@@ -1,6 +1,6 @@
 // The one protocol of the host back end: rounds in which every rank posts and all read.
 //
-// Each rank owns two slots in shared memory, which only it writes, and round e uses slot e % 2. A
+// Each rank owns two slots in shared memory, and round e uses slot e % 2. A
 // rank fills the slot, stores the stamp of e with release order, and loads every peer's stamp with
 // acquire order until all say e. It may read their slots until it posts e + 1.
 //
@@ -18,6 +18,10 @@
 //   own bell, so ranks that leave a round do not wake those that sleep in the next.
 // - A peer's exit takes nothing away: posts stay in the segment while any rank maps it, and a wait
 //   fails only if a post is still missing after the failure was seen.
+//
+// Two ranks trade their data areas every round: each writes where it has just read, so the lines
+// are in its cache already. An area has one reader, and its writer leaves it alone from its own
+// post until the reader's next, so the stamps order these accesses too.
 #ifndef ALLFOLD_CORE_HOST_EXCHANGE_H_
 #define ALLFOLD_CORE_HOST_EXCHANGE_H_
 
@@ -69,17 +73,17 @@ class Exchange {
     signature_ = signature;
     algorithm_ = algorithm;
     bytes_ = bytes;
-    data_offset_ = bytes <= kInlineBytes ? sizeof(Header) : kLineBytes;
   }
 
-  // Where to put this rank's data for the next round.
-  std::byte* Outbox() const { return Slot(rank(), epoch_ + 1) + data_offset_; }
+  // Where to put this rank's data for the next round. With two ranks it is the peer's inbox: read
+  // a byte of that before writing the same byte of this.
+  std::byte* Outbox() const { return Data(rank(), epoch_ + 1); }
 
   // Posts the outbox and waits for all peers' posts. Fails Health and throws if it cannot.
   void Round();
 
   // What `peer` posted in the latest round.
-  const std::byte* Inbox(int peer) const { return Slot(peer, epoch_) + data_offset_; }
+  const std::byte* Inbox(int peer) const { return Data(peer, epoch_); }
 
  private:
   struct Common;
@@ -95,6 +99,11 @@ class Exchange {
   std::byte* Slot(int rank, uint32_t epoch) const {
     const Layout& layout = options_.layout;
     return memory_ + layout.RankOffset(rank) + epoch % 2 * layout.slot_bytes;
+  }
+  std::byte* Data(int rank, uint32_t epoch) const {
+    if (bytes_ <= kInlineBytes) return Slot(rank, epoch) + sizeof(Header);
+    const bool trade = size() == 2;
+    return (trade ? Slot(rank ^ static_cast<int>(epoch % 2), 0) : Slot(rank, epoch)) + kLineBytes;
   }
   Header& HeaderOf(int rank) const { return *reinterpret_cast<Header*>(Slot(rank, epoch_)); }
   Common& common() const { return *reinterpret_cast<Common*>(memory_); }
@@ -118,7 +127,6 @@ class Exchange {
   Signature signature_;
   Algorithm algorithm_ = Algorithm::kOneShot;
   size_t bytes_ = 0;
-  size_t data_offset_ = kLineBytes;
   Health::Subscription wake_on_failure_;
 };
 

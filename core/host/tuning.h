@@ -8,9 +8,9 @@ namespace allfold::host {
 
 inline constexpr int kMaxWorldSize = 64;
 
-// One-shot saves a round, and with W ranks reads about W / 2 times as much from other cores.
+// One-shot saves a round, but with W ranks each adds W times as much as in two-shot.
 constexpr uint64_t DefaultOneShotMaxSize(int world_size) {
-  if (world_size <= 2) return uint64_t{64} << 10;
+  if (world_size <= 2) return 8192;
   return world_size <= 4 ? 4096 : 2048;
 }
 

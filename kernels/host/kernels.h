@@ -20,7 +20,7 @@ Isa BestIsa();
 const char* NameOf(Isa isa);
 
 // Folds `bytes` of each source, in order, into `output` and, unless it is null, into `copy`.
-// `output` may equal a source.
+// Either may equal a source.
 void Reduce(Isa isa, DType dtype, ReduceOp op, std::span<const std::byte* const> sources,
             size_t bytes, std::byte* output, std::byte* copy = nullptr);
 
