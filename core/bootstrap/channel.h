@@ -7,6 +7,7 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -65,6 +66,14 @@ class Channel {
   // Counts one data collective; as cheap as an increment. A goodbye carries the count, and a rank
   // that has made more calls than one that left fails at the next tick, with kPeerLost.
   virtual void CountCall() = 0;
+
+  // Publishes how far this rank has got, for Survey. Thread-safe; an atomic store.
+  virtual void SetProgress(uint64_t progress) = 0;
+
+  // Each rank's progress, as its channel's thread reports it. An entry is empty if no answer came
+  // within `patience` or before Health failed, and all answers pass through rank 0. Not collective,
+  // and for any thread but the channel's.
+  virtual std::vector<std::optional<uint64_t>> Survey(std::chrono::nanoseconds patience) = 0;
 
   void Barrier(std::string_view topic) { AllGather(topic, {}); }
 

@@ -1,0 +1,72 @@
+load("//bazel:cc.bzl", "allfold_cc_library")
+
+package(default_visibility = [
+    "//core:__subpackages__",
+    "//tests:__subpackages__",
+])
+
+allfold_cc_library(
+    name = "channel",
+    hdrs = [
+        "channel.h",
+        "descriptor.h",
+    ],
+    deps = ["//core:base"],
+)
+
+allfold_cc_library(
+    name = "bootstrap",
+    srcs = [
+        "crypto.cc",
+        "endpoint.cc",
+        "handshake.cc",
+        "join.cc",
+        "launcher.cc",
+        "link.cc",
+        "membership.cc",
+        "message.cc",
+        "rendezvous.cc",
+        "roll_call.cc",
+        "share.cc",
+        "socket.cc",
+        "star.cc",
+        "star_channel.cc",
+        "tally.cc",
+        "unique_id.cc",
+    ],
+    hdrs = [
+        "crypto.h",
+        "endpoint.h",
+        "handshake.h",
+        "join.h",
+        "launcher.h",
+        "link.h",
+        "membership.h",
+        "message.h",
+        "rendezvous.h",
+        "roll_call.h",
+        "share.h",
+        "socket.h",
+        "star.h",
+        "star_channel.h",
+        "tally.h",
+        "unique_id.h",
+        "waiting.h",
+    ],
+    deps = [
+        ":channel",
+        "//core:base",
+    ],
+)
+
+allfold_cc_library(
+    name = "test_ranks",
+    testonly = True,
+    srcs = ["test_ranks.cc"],
+    hdrs = ["test_ranks.h"],
+    deps = [
+        ":bootstrap",
+        ":channel",
+        "//core:base",
+    ],
+)

@@ -1,0 +1,118 @@
+#include "core/bootstrap/endpoint.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <sys/un.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstddef>
+#include <cstring>
+#include <memory>
+
+#include "core/bootstrap/crypto.h"
+#include "core/error.h"
+
+namespace allfold::bootstrap {
+namespace {
+
+constexpr std::string_view kSpaces = " \t\r\n";
+constexpr size_t kNameOffset = offsetof(sockaddr_un, sun_path) + 1;
+constexpr size_t kPortOffset = offsetof(sockaddr_in, sin_port);
+static_assert(kPortOffset == offsetof(sockaddr_in6, sin6_port));
+
+}  // namespace
+
+Endpoint::Endpoint(std::string_view bytes)
+    : size_(bytes.copy(reinterpret_cast<char*>(&storage_), sizeof storage_)) {}
+
+Endpoint Endpoint::Abstract(std::string_view seed) {
+  Endpoint endpoint(std::string(kNameOffset, '\0') + "allfold-" +
+                    Hex(Hmac(seed, "socket name").substr(0, 16)));
+  endpoint.storage_.ss_family = AF_UNIX;
+  return endpoint;
+}
+
+std::string Endpoint::host() const {
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(address(), size_, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+uint16_t Endpoint::port() const {
+  uint16_t port = 0;
+  std::memcpy(&port, reinterpret_cast<const char*>(&storage_) + kPortOffset, sizeof port);
+  return ntohs(port);
+}
+
+Endpoint Endpoint::WithPort(uint16_t port) const {
+  Endpoint changed = *this;
+  port = htons(port);
+  std::memcpy(reinterpret_cast<char*>(&changed.storage_) + kPortOffset, &port, sizeof port);
+  return changed;
+}
+
+Endpoint Endpoint::Sibling() const { return is_tcp() ? WithPort(0) : Abstract(RandomBytes(16)); }
+
+std::string Endpoint::ToString() const {
+  if (!is_tcp()) return "@" + bytes().erase(0, kNameOffset);
+  return (family() == AF_INET6 ? "[" + host() + "]" : host()) + ":" + std::to_string(port());
+}
+
+HostPort ParseAddress(std::string_view text, const std::string& source) {
+  text = Trim(text);
+  const auto malformed = [&] {
+    return Error(ErrorCode::kInvalidArgument,
+                 source + " is \"" + std::string(text) +
+                     "\"; write host:port or [ipv6]:port, with a port from 1 to 65535");
+  };
+  std::string_view host = text;
+  std::string_view rest;
+  if (text.starts_with('[')) {
+    const size_t close = text.find(']');
+    if (close == std::string_view::npos) throw malformed();
+    host = text.substr(1, close - 1);
+    rest = text.substr(close + 1);
+  } else if (std::ranges::count(text, ':') == 1) {
+    host = text.substr(0, text.find(':'));
+    rest = text.substr(host.size());
+  }
+  host = Trim(host);
+  if (host.empty() || host.find_first_of(" \t\r\n[]/") != std::string_view::npos) throw malformed();
+  if (rest.empty()) return {std::string(host)};
+  const std::optional<int> port = ParseInteger(Trim(rest.substr(1)), 1, UINT16_MAX);
+  if (rest[0] != ':' || !port) throw malformed();
+  return {std::string(host), static_cast<uint16_t>(*port)};
+}
+
+std::vector<Endpoint> Resolve(const HostPort& address) {
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* list = nullptr;
+  if (const int status = getaddrinfo(address.host.c_str(), nullptr, &hints, &list); status != 0) {
+    throw Error(ErrorCode::kNetwork,
+                "cannot resolve the host \"" + address.host + "\": " + gai_strerror(status));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, freeaddrinfo);
+  std::vector<Endpoint> endpoints;
+  for (const addrinfo* entry = list; entry != nullptr; entry = entry->ai_next) {
+    const std::string_view bytes(reinterpret_cast<const char*>(entry->ai_addr), entry->ai_addrlen);
+    endpoints.push_back(Endpoint(bytes).WithPort(address.port));
+  }
+  return endpoints;
+}
+
+std::string_view Trim(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(kSpaces), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpaces) + 1);
+}
+
+std::optional<int> ParseInteger(std::string_view text, int low, int high) {
+  int value = 0;
+  const auto [end, status] = std::from_chars(text.begin(), text.end(), value);
+  if (status != std::errc() || end != text.end() || value < low || value > high) return {};
+  return value;
+}
+
+}  // namespace allfold::bootstrap

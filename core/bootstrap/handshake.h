@@ -1,0 +1,102 @@
+// The two ends of a connection prove to each other that they hold a key, without sending it.
+//
+//   gate:    challenge (its nonce)
+//   dialler: response (its nonce, and an HMAC of both nonces)
+//   gate:    proof (another HMAC of both), or denied
+//
+// The gate speaks first, so nothing is sent to a foreign service. The dialler proves first, so a
+// stranger who connects gets nothing to test guesses against.
+#ifndef ALLFOLD_CORE_BOOTSTRAP_HANDSHAKE_H_
+#define ALLFOLD_CORE_BOOTSTRAP_HANDSHAKE_H_
+
+#include <cstdint>
+#include <list>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/bootstrap/link.h"
+
+namespace allfold::bootstrap {
+
+struct Credentials {
+  std::string key;
+  bool same_user = false;  // For a Unix socket whose key can be guessed.
+};
+
+// One attempt to get through a gate.
+class Dial {
+ public:
+  enum class State : uint8_t {
+    kPending,
+    kOpen,
+    kRefused,  // Nobody listens.
+    kDenied,   // The keys or the users differ.
+    kDropped,  // Anything else, which may pass.
+  };
+
+  Dial(const Endpoint& endpoint, Credentials credentials)
+      : link_(endpoint), credentials_(std::move(credentials)) {}
+
+  State Advance(const Poller& poller);
+
+  Link& link() { return link_; }
+
+ private:
+  State Answer(const Message& message);
+
+  Link link_;
+  Credentials credentials_;
+  std::string nonces_;  // Empty until the challenge.
+  State state_ = State::kPending;
+};
+
+// A listener that lets proven peers in and drops all else. Between calls of Advance, connections
+// wait in the kernel's queue, which shows their diallers that this process is alive.
+class Gate {
+ public:
+  struct Arrival {
+    Link link;
+    Message greeting;  // The first message after the handshake.
+  };
+
+  Gate() = default;
+  explicit Gate(Socket listener) : listener_(std::move(listener)) {}
+
+  Endpoint endpoint() const { return listener_.local(); }
+  bool is_open() const { return listener_.valid(); }
+
+  void Watch(Poller& poller) const;
+  std::vector<Arrival> Advance(const Poller& poller, const Credentials& credentials);
+
+  // How many connections have failed to prove the key.
+  int denials() const { return denials_; }
+
+  // A kLeftOut message needs no handshake, as its sender may be gone before it is read.
+  void ExpectNotice(std::string proof) { notice_ = std::move(proof); }
+  bool has_notice() const { return has_notice_; }
+
+ private:
+  struct Caller {
+    Link link;
+    std::string nonce;
+    Clock::time_point since;
+    bool proven = false;
+  };
+
+  void AcceptAll(const Credentials& credentials, std::vector<Arrival>& arrivals);
+  // Returns whether the caller is still on its way in.
+  bool Serve(Caller& caller, const Credentials& credentials, std::vector<Arrival>& arrivals);
+  bool DropOldest(Clock::duration minimum_age);
+
+  Socket listener_;
+  std::list<Caller> callers_;  // Oldest first.
+  bool starved_ = false;       // Of descriptors, at the last attempt to accept.
+  int denials_ = 0;
+  std::string notice_;
+  bool has_notice_ = false;
+};
+
+}  // namespace allfold::bootstrap
+
+#endif  // ALLFOLD_CORE_BOOTSTRAP_HANDSHAKE_H_

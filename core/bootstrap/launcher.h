@@ -1,0 +1,29 @@
+// What a launcher's environment says about this rank and where to meet the others.
+#ifndef ALLFOLD_CORE_BOOTSTRAP_LAUNCHER_H_
+#define ALLFOLD_CORE_BOOTSTRAP_LAUNCHER_H_
+
+#include <optional>
+#include <string>
+
+#include "core/bootstrap/endpoint.h"
+#include "core/bootstrap/unique_id.h"
+
+namespace allfold::bootstrap {
+
+struct Launch {
+  int rank = 0;
+  int world_size = 0;
+  std::optional<Invitation> invitation{};  // If there is one, the rest is not used.
+  std::optional<HostPort> address{};       // None for a launch on one machine.
+  std::string job{};                       // The same on all ranks, and not on another job's.
+};
+
+// Throws kInvalidArgument, naming the variable, if one is bad or there is no launcher.
+Launch ReadLaunch();
+
+// A variable without the spaces around it. One that is not set is empty.
+std::string Variable(const std::string& name);
+
+}  // namespace allfold::bootstrap
+
+#endif  // ALLFOLD_CORE_BOOTSTRAP_LAUNCHER_H_

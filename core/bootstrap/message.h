@@ -1,0 +1,87 @@
+// What travels between ranks, and its encoding.
+//
+// A frame is a 32-bit length and then that many bytes: the kind (8 bits), how many numbers follow
+// (32), the numbers (64 each), and to its end the parts, each a 32-bit length and its bytes. All
+// are little-endian. Every protocol version keeps this layout, the kinds up to kFailure and the
+// first two numbers of kHello, so that ranks of two versions can tell each other that they differ.
+#ifndef ALLFOLD_CORE_BOOTSTRAP_MESSAGE_H_
+#define ALLFOLD_CORE_BOOTSTRAP_MESSAGE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/error.h"
+
+namespace allfold::bootstrap {
+
+// Covers all that ranks exchange, the layout of shared memory included.
+inline constexpr int64_t kProtocolVersion = 1;
+
+// Each comment gives the numbers, then the parts.
+enum class Kind : uint8_t {
+  kChallenge = 1,  // ; "allfold", nonce
+  kResponse,       // ; nonce, the dialler's proof
+  kProof,          // ; the gate's proof
+  kDenied,         // ;
+  kHello,          // version, rank, world size, nanoseconds left to wait, timeout; address
+  kFailure,        // code, rank; message
+  kWelcome,        // each member's former rank; each member's address, nonce
+  kContribution,   // whether the sender waits for the result; topic, bytes
+  kResult,         // ; each rank's bytes
+  kOverdue,        // step, the timeout in nanoseconds;
+  kGoodbye,        // rank, its count of calls;
+  kSurvey,         // the asker, its serial number;
+  kProgress,       // the asker, its serial number, rank, progress;
+  kRollCall,       // rank, nanoseconds left to wait; address
+  kHeartbeat,      // ;
+  kLeftOut,        // ; proof
+};
+
+struct Message {
+  Kind kind{};
+  std::vector<int64_t> numbers{};
+  std::vector<std::string> parts{};
+
+  // A field that the sender left out reads as -1, or as empty.
+  int64_t Number(size_t index) const { return index < numbers.size() ? numbers[index] : -1; }
+  std::string_view Part(size_t index) const {
+    return index < parts.size() ? std::string_view(parts[index]) : std::string_view();
+  }
+
+  bool operator==(const Message&) const = default;
+};
+
+std::string Encode(const Message& message);
+
+Message FailureMessage(const Error& error);
+Error FailureOf(const Message& message);
+
+// Cuts a byte stream into messages. It never allocates on the word of a length field.
+class Parser {
+ public:
+  // Frames must be short until the peer has proved who it is.
+  static constexpr size_t kStrangerLimit = 256;
+
+  void Trust();
+  void Feed(std::string_view bytes);
+
+  // The next whole message, if there is one and the stream is not broken.
+  std::optional<Message> Next();
+
+  // Whether Next has met a malformed or oversized frame.
+  bool broken() const { return broken_; }
+
+ private:
+  std::string buffer_;
+  size_t consumed_ = 0;
+  size_t limit_ = kStrangerLimit;
+  bool broken_ = false;
+};
+
+}  // namespace allfold::bootstrap
+
+#endif  // ALLFOLD_CORE_BOOTSTRAP_MESSAGE_H_

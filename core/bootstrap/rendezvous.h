@@ -1,0 +1,37 @@
+// A known set of ranks meets at the gate of the first, in any order.
+#ifndef ALLFOLD_CORE_BOOTSTRAP_RENDEZVOUS_H_
+#define ALLFOLD_CORE_BOOTSTRAP_RENDEZVOUS_H_
+
+#include <string>
+#include <vector>
+
+#include "core/bootstrap/channel.h"
+#include "core/bootstrap/membership.h"
+
+namespace allfold::bootstrap {
+
+struct Meeting {
+  std::vector<Endpoint> endpoints;  // Where the host may be listening.
+  Credentials credentials;
+  std::vector<int> members;  // Sorted. The first is the host.
+  int rank = 0;              // One of the members.
+  // Whether the gate is an existing channel's. That turns a key away while it serves another
+  // purpose, and stays open afterwards.
+  bool is_split = false;
+  std::string advice{};  // For the timeout's message.
+};
+
+// The host's side. Unless this is a split, the gate is closed before any rank hears the outcome, so
+// that none can bring its next join to this one.
+Membership Host(const Meeting& meeting, Gate& gate, const ChannelOptions& options);
+
+// The others' side.
+Membership Visit(const Meeting& meeting, const ChannelOptions& options);
+
+// For a host whose address is taken. If another host of this meeting holds it, this fails both.
+[[noreturn]] void ReportAddressInUse(const Meeting& meeting, const Endpoint& endpoint,
+                                     const ChannelOptions& options);
+
+}  // namespace allfold::bootstrap
+
+#endif  // ALLFOLD_CORE_BOOTSTRAP_RENDEZVOUS_H_
