@@ -60,3 +60,15 @@ allfold_cc_test(
         "@allfold_tools//:gtest_main",
     ],
 )
+
+allfold_cc_test(
+    name = "backend_test",
+    size = "medium",
+    srcs = ["backend_test.cc"],
+    deps = [
+        ":host",
+        ":segment",
+        "//core/bootstrap:test_ranks",
+        "@allfold_tools//:gtest_main",
+    ],
+)

@@ -59,7 +59,7 @@ class HostBackend final : public Backend {
 
     // The header's extra line also keeps the slots from competing for the same cache sets.
     size_t slot_bytes = std::min<size_t>((spin ? kSlotBytes : kCrowdedSlotBytes) + kLineBytes,
-                                         settings.workspace_size / 2);
+                                         (settings.workspace_size - Layout::kCommonBytes) / 2);
     bootstrap::Descriptor file = OpenAnonymousFile(channel);
     const bool anonymous = file.valid();
     if (!anonymous) {
