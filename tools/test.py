@@ -23,10 +23,9 @@ def cases_of(events: Iterable[dict[str, Any]]) -> list[Case]:
             files = {file["name"]: file["uri"] for file in result.get("testActionOutput", [])}
             report = Path(unquote(urlparse(files.get("test.xml", "/nonexistent")).path))
             cases += read_cases(label, report, result.get("status") == "PASSED")
-        elif target := event["id"].get("targetCompleted"):
-            # A target that is not meant for this platform is aborted as SKIPPED.
-            skipped = event.get("aborted", {}).get("reason") == "SKIPPED"
-            if not skipped and not event.get("completed", {}).get("success"):
+        elif target := event["id"].get("targetCompleted") or event["id"].get("targetConfigured"):
+            built = event.get("completed", {"success": True}).get("success")
+            if not built or event.get("aborted", {}).get("reason") == "ANALYSIS_FAILURE":
                 cases.append(Case(target["label"], "failed"))
     return cases
 

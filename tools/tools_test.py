@@ -44,7 +44,10 @@ def test_counts_build_failures_and_timeouts(tmp_path: Path) -> None:
     events = [
         {"id": {"targetCompleted": {"label": "//:built"}}, "completed": {"success": True}},
         {"id": {"targetCompleted": {"label": "//:broken"}}, "completed": {}},
-        {"id": {"targetCompleted": {"label": "//:typo"}}, "aborted": {}},
+        {
+            "id": {"targetConfigured": {"label": "//:typo"}},
+            "aborted": {"reason": "ANALYSIS_FAILURE"},
+        },
         {"id": {"testResult": {"label": "//:slow"}}, "testResult": {"status": "TIMEOUT"}},
         {
             "id": {"testResult": {"label": "//:built"}},
