@@ -11,22 +11,25 @@ namespace {
 constexpr int kDetailShift = 12;
 constexpr uint64_t kDetailMask = (uint64_t{1} << 44) - 1;
 
+constexpr std::array kCollectives = {"all_reduce",         "all_gather",         "reduce_scatter",
+                                     "broadcast",          "alltoall_transpose", "barrier",
+                                     "all_reduce_rms_norm"};
+
 template <size_t N>
 std::string NameOf(const std::array<const char*, N>& names, uint64_t field) {
   return (field & 15) < N ? names[field & 15] : "unknown";
 }
 
+}  // namespace
+
 std::string Describe(const Signature& signature) {
-  static constexpr std::array kCollectives = {
-      "all_reduce",         "all_gather", "reduce_scatter",     "broadcast",
-      "alltoall_transpose", "barrier",    "all_reduce_rms_norm"};
   static constexpr std::array kDTypes = {"int8",   "uint8",   "int32",   "uint32",  "int64",
                                          "uint64", "float16", "float32", "float64", "bfloat16"};
   static constexpr std::array kOps = {"sum", "prod", "max", "min", "avg"};
 
   const std::string name = NameOf(kCollectives, signature.kind);
-  const std::string start = name + "(" + std::to_string(signature.count) + " x " +
-                            NameOf(kDTypes, signature.kind >> 4);
+  const std::string start =
+      name + "(" + std::to_string(signature.count) + " x " + NameOf(kDTypes, signature.kind >> 4);
   const std::string detail = std::to_string(signature.kind >> kDetailShift);
   switch (static_cast<Collective>(signature.kind & 15)) {
     case Collective::kAllReduce:
@@ -44,7 +47,9 @@ std::string Describe(const Signature& signature) {
   }
 }
 
-}  // namespace
+const char* CollectiveName(Collective collective) {
+  return kCollectives[static_cast<size_t>(collective)];
+}
 
 uint64_t InputBytes(const Shape& shape, int world_size) {
   const uint64_t parts = shape.collective == Collective::kReduceScatter ? world_size : 1;

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <string>
 
 #include "core/error.h"
 #include "kernels/types.h"
@@ -47,6 +48,9 @@ struct Call {
   bool captured = false;  // Whether the stream is being captured into a graph.
 };
 
+// As in the C API, such as "all_reduce".
+const char* CollectiveName(Collective collective);
+
 uint64_t InputBytes(const Shape& shape, int world_size);
 uint64_t OutputBytes(const Shape& shape, int world_size);
 
@@ -58,6 +62,9 @@ struct Signature {
   bool operator==(const Signature&) const = default;
 };
 Signature Sign(const Shape& shape);
+
+// Such as "all_reduce(8 x float32, sum)".
+std::string Describe(const Signature& signature);
 
 // The failures that every back end can meet, in the same words.
 Error MismatchError(int rank, const Signature& own, int peer, const Signature& peers);

@@ -47,6 +47,11 @@ void Throw(cudaError_t status, const char* doing) {
                   cudaGetErrorName(status) + ")");
 }
 
+int Current() {
+  CUdevice device = 0;
+  return GetDriver().get_device(&device) == CUDA_SUCCESS ? device : 0;
+}
+
 Guard::Guard(int device) {
   const Driver& driver = GetDriver();
   CUdevice current = -1;
@@ -82,13 +87,11 @@ std::optional<Allocation> FindAllocation(const void* pointer) {
   unsigned legacy_ipc = 0;
   unsigned managed = 0;
   Allocation allocation;
-  std::array attributes = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-                           CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                           CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-                           CU_POINTER_ATTRIBUTE_BUFFER_ID,
-                           CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                           CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
-                           CU_POINTER_ATTRIBUTE_IS_MANAGED};
+  std::array attributes = {
+      CU_POINTER_ATTRIBUTE_MEMORY_TYPE,    CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+      CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_BUFFER_ID,
+      CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+      CU_POINTER_ATTRIBUTE_IS_MANAGED};
   std::array<void*, attributes.size()> values = {
       &type,       &allocation.base, &allocation.size, &allocation.id, &allocation.device,
       &legacy_ipc, &managed};

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <optional>
 
 struct CUctx_st;
@@ -20,8 +21,11 @@ inline void Check(cudaError_t status, const char* doing) {
 }
 
 inline cudaStream_t AsStream(uintptr_t stream) {
-  return reinterpret_cast<cudaStream_t>(stream);  // NOLINT(performance-no-int-to-ptr)
+  return reinterpret_cast<cudaStream_t>(stream);
 }
+
+// The device of the thread's context, or 0 if it has none.
+int Current();
 
 // Makes a device current. It restores the thread's context, which may be none, and not its device:
 // cudaSetDevice(0) would create a context on a GPU that the caller never used.
@@ -64,6 +68,18 @@ class Scope {
   std::optional<Guard> guard_;
   std::optional<RelaxedCapture> relaxed_;
 };
+
+// Runs `release` in a Scope, for destructors. It does not run where CUDA has gone, as at exit, or
+// has failed for good; the resource has then gone with the context.
+template <typename Release>
+void ReleaseOn(int device, const Release& release) noexcept {
+  try {
+    const Scope scope(device);
+    release();
+  } catch (const std::exception&) {
+    return;
+  }
+}
 
 // A driver function, named without "_v2" and with the signature that it had in CUDA 12.0. Stream 0
 // means the legacy stream to it. Throws if there is no such function. Slow: keep the result.

@@ -1,0 +1,133 @@
+// The collectives, their routes and their counters.
+#include "capi/comm.h"
+#include "core/arguments.h"
+
+using allfold::Collective;
+using allfold::Communicator;
+using allfold::Shape;
+using allfold::capi::Guard;
+using allfold::capi::NotNull;
+using allfold::capi::ToEnum;
+using allfold::capi::Unwrap;
+
+namespace {
+
+constexpr int kCollectiveCount = ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM + 1;
+static_assert(static_cast<int>(Collective::kAllReduceRmsNorm) == kCollectiveCount - 1);
+static_assert(allfold::kDTypeCount == ALLFOLD_DTYPE_BFLOAT16 + 1);
+static_assert(allfold::kReduceOpCount == ALLFOLD_OP_AVG + 1);
+static_assert(allfold::kBackendKindCount == ALLFOLD_BACKEND_NCCL + 1);
+static_assert(allfold::kAlgorithmCount == ALLFOLD_ALGORITHM_ORDERED + 1);
+
+allfold::DType ToDType(allfold_dtype dtype) {
+  return ToEnum<allfold::DType>("dtype", dtype, allfold::kDTypeCount);
+}
+
+// A collective on vectors. Those that lack an operator or a root pass 0 for it.
+allfold_error* Run(allfold_comm* comm, Collective collective, const void* input, uint64_t count,
+                   allfold_dtype dtype, allfold_op op, int32_t root, uintptr_t stream,
+                   void* output) {
+  return Guard([&] {
+    Unwrap(comm).Run({.shape = {.collective = collective,
+                                .dtype = ToDType(dtype),
+                                .op = ToEnum<allfold::ReduceOp>("op", op, allfold::kReduceOpCount),
+                                .root = root,
+                                .count = count},
+                      .input = input,
+                      .output = output,
+                      .stream = stream});
+  });
+}
+
+}  // namespace
+
+allfold_error* allfold_comm_all_reduce(allfold_comm* comm, const void* input, uint64_t count,
+                                       allfold_dtype dtype, allfold_op op, uintptr_t stream,
+                                       void* output) {
+  return Run(comm, Collective::kAllReduce, input, count, dtype, op, 0, stream, output);
+}
+
+allfold_error* allfold_comm_all_gather(allfold_comm* comm, const void* input, uint64_t count,
+                                       allfold_dtype dtype, uintptr_t stream, void* output) {
+  return Run(comm, Collective::kAllGather, input, count, dtype, {}, 0, stream, output);
+}
+
+allfold_error* allfold_comm_reduce_scatter(allfold_comm* comm, const void* input, uint64_t count,
+                                           allfold_dtype dtype, allfold_op op, uintptr_t stream,
+                                           void* output) {
+  return Run(comm, Collective::kReduceScatter, input, count, dtype, op, 0, stream, output);
+}
+
+allfold_error* allfold_comm_broadcast(allfold_comm* comm, const void* input, uint64_t count,
+                                      allfold_dtype dtype, int32_t root, uintptr_t stream,
+                                      void* output) {
+  return Run(comm, Collective::kBroadcast, input, count, dtype, {}, root, stream, output);
+}
+
+allfold_error* allfold_comm_barrier(allfold_comm* comm, uintptr_t stream) {
+  return Guard([&] { Unwrap(comm).Run({.shape = {}, .stream = stream}); });
+}
+
+allfold_error* allfold_comm_all_reduce_rms_norm(allfold_comm* comm, const void* input,
+                                                const void* residual, const void* weight,
+                                                uint64_t rows, uint64_t hidden_size,
+                                                allfold_dtype dtype, float epsilon,
+                                                uintptr_t stream, void* output,
+                                                void* residual_output) {
+  return Guard([&] {
+    Communicator& communicator = Unwrap(comm);
+    communicator.Run({.shape = MatrixShape(Collective::kAllReduceRmsNorm, ToDType(dtype), rows,
+                                           hidden_size, communicator.world_size()),
+                      .input = input,
+                      .output = output,
+                      .residual = residual,
+                      .weight = weight,
+                      .residual_output = residual_output,
+                      .epsilon = epsilon,
+                      .stream = stream});
+  });
+}
+
+allfold_error* allfold_comm_alltoall_transpose(allfold_comm* comm, const void* input, uint64_t rows,
+                                               uint64_t columns, allfold_dtype dtype,
+                                               uintptr_t stream, void* output) {
+  return Guard([&] {
+    Communicator& communicator = Unwrap(comm);
+    communicator.Run({.shape = MatrixShape(Collective::kAllToAllTranspose, ToDType(dtype), rows,
+                                           columns, communicator.world_size()),
+                      .input = input,
+                      .output = output,
+                      .stream = stream});
+  });
+}
+
+allfold_error* allfold_comm_get_route(const allfold_comm* comm, allfold_collective collective,
+                                      uint64_t count, allfold_dtype dtype, allfold_route* route) {
+  return Guard([&] {
+    const Shape shape = {
+        .collective = ToEnum<Collective>("collective", collective, kCollectiveCount),
+        .dtype = ToDType(dtype),
+        .count = collective == ALLFOLD_COLLECTIVE_BARRIER ? 0 : count};
+    const allfold::Route chosen = Unwrap(comm).GetRoute(shape);
+    *NotNull(route, "route") = {static_cast<allfold_backend>(chosen.backend),
+                                static_cast<allfold_algorithm>(chosen.algorithm), chosen.reason};
+  });
+}
+
+allfold_error* allfold_comm_get_counters(const allfold_comm* comm, allfold_backend backend,
+                                         allfold_algorithm algorithm, uint64_t* calls,
+                                         uint64_t* bytes) {
+  return Guard([&] {
+    const Communicator::Traffic traffic = Unwrap(comm).GetTraffic(
+        ToEnum<allfold::BackendKind>("backend", backend, allfold::kBackendKindCount),
+        ToEnum<allfold::Algorithm>("algorithm", algorithm, allfold::kAlgorithmCount));
+    NotNull(calls, "calls");
+    NotNull(bytes, "bytes");
+    *calls = traffic.calls;
+    *bytes = traffic.bytes;
+  });
+}
+
+allfold_error* allfold_comm_get_direct_calls(const allfold_comm* comm, uint64_t* calls) {
+  return Guard([&] { *NotNull(calls, "calls") = Unwrap(comm).DirectCalls(); });
+}

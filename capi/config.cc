@@ -1,0 +1,80 @@
+// The version, names, configurations and unique IDs.
+#include <algorithm>
+
+#include "capi/boundary.h"
+#include "core/bootstrap/join.h"
+#include "core/routing.h"
+
+using allfold::capi::Guard;
+using allfold::capi::NotNull;
+
+static_assert(allfold::kCpuDevice == ALLFOLD_DEVICE_CPU &&
+              allfold::kAutoDevice == ALLFOLD_DEVICE_AUTO);
+static_assert(static_cast<int>(allfold::LogLevel::kDebug) == ALLFOLD_LOG_LEVEL_DEBUG);
+static_assert(sizeof(allfold::bootstrap::UniqueId) == ALLFOLD_UNIQUE_ID_SIZE);
+
+uint32_t allfold_version() { return ALLFOLD_VERSION; }
+
+size_t allfold_dtype_get_size(allfold_dtype dtype) {
+  const int32_t number = dtype;
+  if (number < 0 || number >= allfold::kDTypeCount) return 0;
+  return allfold::SizeOf(static_cast<allfold::DType>(dtype));
+}
+
+const char* allfold_backend_get_name(allfold_backend backend) {
+  return allfold::BackendName(backend);
+}
+
+const char* allfold_algorithm_get_name(allfold_algorithm algorithm) {
+  return allfold::AlgorithmName(algorithm);
+}
+
+allfold_error* allfold_config_new(allfold_config** config) {
+  return Guard([&] {
+    NotNull(config, "config");
+    *config = new allfold_config();
+  });
+}
+
+allfold_error* allfold_config_set_device(allfold_config* config, int32_t device) {
+  return Guard([&] { NotNull(config, "config")->options.SetDevice(device); });
+}
+
+allfold_error* allfold_config_set_option(allfold_config* config, const char* name,
+                                         const char* value) {
+  return Guard([&] {
+    NotNull(config, "config")->options.Set(NotNull(name, "name"), NotNull(value, "value"));
+  });
+}
+
+allfold_error* allfold_config_set_log_callback(allfold_config* config,
+                                               allfold_log_callback callback, void* context) {
+  return Guard([&] {
+    allfold::Options& options = NotNull(config, "config")->options;
+    options.SetLogSink(nullptr);
+    if (callback == nullptr) return;
+    options.SetLogSink([=](allfold::LogLevel level, const char* message) {
+      callback(context, static_cast<allfold_log_level>(level), message);
+    });
+  });
+}
+
+allfold_error* allfold_config_set_interrupt_callback(allfold_config* config,
+                                                     allfold_interrupt_callback callback,
+                                                     void* context) {
+  return Guard([&] {
+    allfold::Options& options = NotNull(config, "config")->options;
+    options.SetInterrupt(nullptr);
+    if (callback != nullptr) options.SetInterrupt([=] { return callback(context); });
+  });
+}
+
+void allfold_config_free(allfold_config* config) { delete config; }
+
+allfold_error* allfold_unique_id_generate(const char* address, allfold_unique_id* id) {
+  return Guard([&] {
+    NotNull(id, "id");
+    std::ranges::copy(allfold::bootstrap::GenerateUniqueId(address != nullptr ? address : ""),
+                      id->bytes);
+  });
+}

@@ -1,0 +1,19 @@
+#include "core/backends.h"
+
+#include "core/error.h"
+#include "core/host/backend.h"
+
+namespace allfold {
+
+std::unique_ptr<Backend> MakeBackend(BackendKind kind, const BackendContext& context) {
+  switch (kind) {
+    case BackendKind::kHost:
+      return host::MakeBackend(context);
+    case BackendKind::kCuda:
+    case BackendKind::kNccl:
+      break;
+  }
+  throw Error(ErrorCode::kUnsupported, "this build lacks the back end");
+}
+
+}  // namespace allfold

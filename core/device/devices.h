@@ -1,0 +1,33 @@
+// The machine's CUDA devices. Nothing here creates a context.
+#ifndef ALLFOLD_CORE_DEVICE_DEVICES_H_
+#define ALLFOLD_CORE_DEVICE_DEVICES_H_
+
+#include <cstddef>
+#include <string>
+
+#include "core/topology.h"
+
+namespace allfold::device {
+
+// 0 where there is no driver.
+int Count();
+
+// Why Count is 0, in CUDA's words.
+std::string WhyNone();
+
+// Throws kInvalidArgument unless there is such a device.
+void CheckOrdinal(int device);
+
+struct Description {
+  std::string name;
+  Identity uuid{};
+  int major = 0;
+  int minor = 0;
+  int multiprocessors = 0;
+  size_t memory = 0;
+};
+Description Describe(int device);
+
+}  // namespace allfold::device
+
+#endif  // ALLFOLD_CORE_DEVICE_DEVICES_H_
