@@ -1,0 +1,4 @@
+exports_files(
+    ["allfold.i"],
+    visibility = [":__subpackages__"],
+)
