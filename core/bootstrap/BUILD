@@ -1,4 +1,4 @@
-load("//bazel:cc.bzl", "allfold_cc_library")
+load("//bazel:cc.bzl", "allfold_cc_library", "allfold_cc_test")
 
 package(default_visibility = [
     "//core:__subpackages__",
@@ -68,5 +68,26 @@ allfold_cc_library(
         ":bootstrap",
         ":channel",
         "//core:base",
+    ],
+)
+
+allfold_cc_test(
+    name = "bootstrap_test",
+    size = "medium",
+    srcs = [
+        "channel_test.cc",
+        "expectations.h",
+        "formats_test.cc",
+        "fuzz.cc",
+        "fuzz.h",
+        "join_test.cc",
+    ],
+    tags = ["sanitize"],
+    deps = [
+        ":bootstrap",
+        ":channel",
+        ":test_ranks",
+        "//core:base",
+        "@allfold_tools//:gtest_main",
     ],
 )

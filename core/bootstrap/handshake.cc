@@ -11,8 +11,8 @@ namespace {
 constexpr std::string_view kGreeting = "allfold";
 constexpr size_t kNonceSize = 16;
 
-// Past this many unfinished handshakes the oldest is dropped. A rank that it hits dials again.
-constexpr size_t kMaxCallers = 256;
+// With no room left the oldest unfinished handshake is dropped. A rank that it hits dials again.
+constexpr size_t kRoomForStrangers = 64;
 constexpr std::chrono::seconds kTimeToProve(1);
 
 std::string DiallerProof(const Credentials& credentials, const std::string& nonces) {
@@ -68,18 +68,21 @@ void Gate::Watch(Poller& poller) const {
   for (const Caller& caller : callers_) caller.link.Watch(poller);
 }
 
-std::vector<Gate::Arrival> Gate::Advance(const Poller& poller, const Credentials& credentials) {
+std::vector<Gate::Arrival> Gate::Advance(const Poller& poller, const Credentials& credentials,
+                                         size_t expected) {
   std::vector<Arrival> arrivals;
   for (auto caller = callers_.begin(); caller != callers_.end();) {
     caller->link.Pump(poller);
     caller = Serve(*caller, credentials, arrivals) ? std::next(caller) : callers_.erase(caller);
   }
-  if (starved_ || poller.Ready(listener_.fd())) AcceptAll(credentials, arrivals);
+  if (starved_ || poller.Ready(listener_.fd())) {
+    AcceptAll(credentials, expected + kRoomForStrangers, arrivals);
+  }
   return arrivals;
 }
 
 // Takes a whole queue's worth, so that it finds any notice that was sent before the call.
-void Gate::AcceptAll(const Credentials& credentials, std::vector<Arrival>& arrivals) {
+void Gate::AcceptAll(const Credentials& credentials, size_t room, std::vector<Arrival>& arrivals) {
   starved_ = false;
   for (int i = 0; i <= SOMAXCONN; ++i) {
     int error = 0;
@@ -96,7 +99,7 @@ void Gate::AcceptAll(const Credentials& credentials, std::vector<Arrival>& arriv
     caller.link.Pump();
     if (!Serve(caller, credentials, arrivals)) continue;
     caller.link.Send({Kind::kChallenge, {}, {std::string(kGreeting), caller.nonce}});
-    if (callers_.size() >= kMaxCallers) DropOldest({});
+    if (callers_.size() >= room) DropOldest({});
     callers_.push_back(std::move(caller));
   }
 }

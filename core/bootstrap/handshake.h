@@ -67,7 +67,9 @@ class Gate {
   bool is_open() const { return listener_.valid(); }
 
   void Watch(Poller& poller) const;
-  std::vector<Arrival> Advance(const Poller& poller, const Credentials& credentials);
+  // Has room for `expected` handshakes at once, and for some strangers.
+  std::vector<Arrival> Advance(const Poller& poller, const Credentials& credentials,
+                               size_t expected);
 
   // How many connections have failed to prove the key.
   int denials() const { return denials_; }
@@ -84,7 +86,7 @@ class Gate {
     bool proven = false;
   };
 
-  void AcceptAll(const Credentials& credentials, std::vector<Arrival>& arrivals);
+  void AcceptAll(const Credentials& credentials, size_t room, std::vector<Arrival>& arrivals);
   // Returns whether the caller is still on its way in.
   bool Serve(Caller& caller, const Credentials& credentials, std::vector<Arrival>& arrivals);
   bool DropOldest(Clock::duration minimum_age);

@@ -36,7 +36,10 @@ class Reception {
         if (const std::optional<Message> last = guest.link.Next()) throw FailureOf(*last);
         if (guest.link.ended()) throw LostError(rank);
       }
-      for (Gate::Arrival& arrival : gate.Advance(poller, meeting_.credentials)) Admit(arrival);
+      for (Gate::Arrival& arrival :
+           gate.Advance(poller, meeting_.credentials, meeting_.members.size())) {
+        Admit(arrival);
+      }
       if (expired) break;
     }
     if (mismatch_) throw Error(*mismatch_);

@@ -145,7 +145,7 @@ class Survivor {
   }
 
   void Receive(const Poller& poller) {
-    for (Gate::Arrival& arrival : directory_.gate.Advance(poller, credentials_)) {
+    for (Gate::Arrival& arrival : directory_.gate.Advance(poller, credentials_, peers_.size())) {
       const Message& call = arrival.greeting;
       if (call.kind != Kind::kRollCall || call.Number(0) < 0 || call.Number(0) >= size()) continue;
       Peer& peer = peers_[call.Number(0)];

@@ -2,10 +2,9 @@
 
 #include <exception>
 #include <mutex>
+#include <numeric>
 #include <thread>
 #include <vector>
-
-#include "core/bootstrap/join.h"
 
 namespace allfold::bootstrap {
 
@@ -28,6 +27,15 @@ void RunThreads(int count, const std::function<void(int)>& body) {
   if (first) std::rethrow_exception(first);
 }
 
+std::unique_ptr<Channel> JoinTestRank(const UniqueId& id, int rank, int size,
+                                      const ChannelOptions& options) {
+  if (options.timeout >= kPatience) return JoinById(id, rank, size, options);
+  std::vector<int> everyone(size);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  Health health;
+  return JoinById(id, rank, size, {&health, kPatience, {}})->Split(everyone, options);
+}
+
 void RunTestRanks(int size, const std::function<void(TestRank&)>& body,
                   const TestRankOptions& options) {
   const UniqueId id = GenerateUniqueId(options.address);
@@ -35,7 +43,7 @@ void RunTestRanks(int size, const std::function<void(TestRank&)>& body,
     TestRank self;
     self.rank = rank;
     self.size = size;
-    self.channel = JoinById(id, rank, size, {&self.health, options.timeout, {}});
+    self.channel = JoinTestRank(id, rank, size, {&self.health, options.timeout, {}});
     try {
       body(self);
     } catch (const Error& error) {

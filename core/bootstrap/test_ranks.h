@@ -8,9 +8,13 @@
 #include <string>
 
 #include "core/bootstrap/channel.h"
+#include "core/bootstrap/join.h"
 #include "core/health.h"
 
 namespace allfold::bootstrap {
+
+// Longer than a loaded machine delays a thread.
+inline constexpr std::chrono::seconds kPatience(60);
 
 struct TestRank {
   int rank = 0;
@@ -20,7 +24,7 @@ struct TestRank {
 };
 
 struct TestRankOptions {
-  std::chrono::nanoseconds timeout = std::chrono::seconds(60);
+  std::chrono::nanoseconds timeout = kPatience;
   std::string address{};  // "127.0.0.1" for TCP.
 };
 
@@ -29,7 +33,11 @@ struct TestRankOptions {
 void RunTestRanks(int size, const std::function<void(TestRank&)>& body,
                   const TestRankOptions& options = {});
 
-// The same for threads that have not joined anything.
+// JoinById, except that a short timeout applies only once the ranks have joined.
+std::unique_ptr<Channel> JoinTestRank(const UniqueId& id, int rank, int size,
+                                      const ChannelOptions& options);
+
+// As RunTestRanks, for threads that have not joined anything.
 void RunThreads(int count, const std::function<void(int)>& body);
 
 }  // namespace allfold::bootstrap

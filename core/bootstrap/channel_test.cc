@@ -1,0 +1,330 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <latch>
+#include <random>
+
+#include "core/bootstrap/expectations.h"
+#include "core/bootstrap/share.h"
+
+namespace allfold::bootstrap {
+namespace {
+
+using enum ErrorCode;
+using Ranks = std::vector<int>;
+
+class ChannelTest : public TransportTest {
+ protected:
+  static void Run(int size, const std::function<void(TestRank&)>& body,
+                  std::chrono::nanoseconds timeout = kPatience) {
+    RunTestRanks(size, body, {timeout, GetParam()});
+  }
+
+  // Runs one rank, on a thread or in a process that the test has made.
+  void As(int rank, int size, const std::function<void(TestRank&)>& body,
+          std::chrono::nanoseconds timeout = kPatience) const {
+    TestRank self;
+    self.rank = rank;
+    self.channel = JoinTestRank(id_, rank, size, {&self.health, timeout, {}});
+    body(self);
+  }
+
+  void As(const Ranks& ranks, int size, const std::function<void(TestRank&)>& body,
+          std::chrono::nanoseconds timeout = kPatience) const {
+    RunThreads(std::ssize(ranks), [&](int index) { As(ranks[index], size, body, timeout); });
+  }
+
+ private:
+  const UniqueId id_ = GenerateUniqueId(GetParam());
+};
+INSTANTIATE_TEST_SUITE_P(, ChannelTest, Transports(), TransportName);
+
+std::string Payload(int seed, size_t size) {
+  std::mt19937 random(seed);
+  std::string bytes(size, '\0');
+  for (char& byte : bytes) byte = static_cast<char>(random());
+  return bytes;
+}
+
+Ranks Without(int absent, int size) {
+  Ranks ranks;
+  for (int rank = 0; rank < size; ++rank) {
+    if (rank != absent) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+void Die(TestRank& self) {
+  self.channel->Barrier("joined");
+  (void)raise(SIGKILL);
+}
+
+TEST_P(ChannelTest, GathersEverySizeAndRankZeroMayLeaveAtOnce) {
+  for (const int size : {1, 2, 7}) {
+    Run(size, [&](TestRank& self) {
+      const std::string too_long(kMaxContribution + 1, 'x');
+      ExpectError(kInvalidArgument, kNoRank, "limit",
+                  [&] { self.channel->AllGather("", too_long); });
+      for (const size_t bytes : {size_t{0}, size_t{5}, kMaxContribution}) {
+        const auto all = self.channel->AllGather("data", Payload(self.rank, bytes));
+        if (self.rank == 0 && bytes == kMaxContribution) self.channel.reset();
+        ASSERT_EQ(std::ssize(all), size);
+        for (int rank = 0; rank < size; ++rank) EXPECT_TRUE(all[rank] == Payload(rank, bytes));
+      }
+      self.channel.reset();
+      self.health.Check();
+    });
+  }
+}
+
+TEST_P(ChannelTest, ContributorsRunAheadAndMayLeave) {
+  std::latch ahead(1);
+  Run(3, [&](TestRank& self) {
+    if (self.rank != 2) ahead.wait();
+    for (int step = 0; step < 20; ++step) {
+      const std::string text = std::to_string(step);
+      if (self.rank == 2 || (self.rank == 0 && step % 3 == 0)) {
+        self.channel->Contribute("step", text);
+      } else {
+        EXPECT_EQ(self.channel->AllGather("step", text), std::vector(3, text));
+      }
+    }
+    if (self.rank != 2) return;
+    self.channel.reset();
+    ahead.count_down();
+  });
+}
+
+TEST_P(ChannelTest, DifferentTopicsAreAMismatch) {
+  Run(2, [](TestRank& self) {
+    ExpectError(kMismatch, 1, "\"restart\"",
+                [&] { self.channel->Barrier(self.rank == 0 ? "restart" : "shutdown"); });
+  });
+}
+
+TEST_P(ChannelTest, AFailureOutlivesItsChannel) {
+  for (const int culprit : {0, 2}) {
+    Run(4, [&](TestRank& self) {
+      if (self.rank == culprit) {
+        self.health.Fail({kCuda, "out of luck", 3});
+      } else {
+        ExpectError(kCuda, 3, "out of luck", [&] { self.channel->Barrier("never"); });
+      }
+    });
+  }
+}
+
+TEST_P(ChannelTest, NeedingARankThatLeftFailsAtOnce) {
+  for (const int leaver : {0, 2}) {
+    Run(3, [&](TestRank& self) {
+      if (self.rank == leaver) return;
+      ExpectError(kPeerLost, leaver, "left early", [&] { self.channel->Barrier("never"); });
+    });
+    Run(3, [&](TestRank& self) {
+      self.channel->CountCall();
+      if (self.rank == leaver) return;
+      std::this_thread::sleep_for(kShort / 3);
+      EXPECT_TRUE(leaver != 0 || !self.health.failed());
+      self.channel->CountCall();
+      ExpectError(kPeerLost, leaver, "collective number 2", [&] { AwaitFailure(self.health); });
+    });
+  }
+}
+
+TEST_P(ChannelTest, AnInterruptAbortsEveryRank) {
+  const UniqueId id = GenerateUniqueId(GetParam());
+  RunThreads(2, [&](int rank) {
+    Health health;
+    bool interrupt = false;
+    const auto channel = JoinById(id, rank, 2, {&health, kPatience, [&] { return interrupt; }});
+    interrupt = true;
+    ExpectError(kAborted, 1, "interrupted",
+                [&] { rank == 1 ? channel->Barrier("never") : AwaitFailure(health); });
+  });
+}
+
+TEST_P(ChannelTest, TicksOnItsOwnThreadUntilReplaced) {
+  Run(1, [](TestRank& self) {
+    std::atomic<int> ticks = 0;
+    self.channel->SetTick([&] {
+      sigset_t blocked;
+      pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
+      EXPECT_EQ(sigismember(&blocked, SIGINT), 1);
+      ++ticks;
+    });
+    EXPECT_TRUE(Eventually([&] { return ticks >= 3; }));
+    self.channel->SetTick([] { throw Error(kCuda, "from a tick"); });
+    const int last = ticks;
+    ExpectError(kCuda, kNoRank, "from a tick", [&] { AwaitFailure(self.health); });
+    EXPECT_EQ(ticks, last);
+  });
+}
+
+TEST_P(ChannelTest, ASurveyNeedsNoCallFromThePeers) {
+  Run(3, [](TestRank& self) {
+    self.channel->SetProgress(UINT64_MAX - self.rank);
+    self.channel->Barrier("published");
+    EXPECT_EQ(self.channel->Survey(kPatience),
+              (std::vector<std::optional<uint64_t>>{UINT64_MAX, UINT64_MAX - 1, UINT64_MAX - 2}));
+    self.channel->Barrier("surveyed");
+  });
+}
+
+TEST_P(ChannelTest, AKilledRankIsNamedEvenIfItsChildLives) {
+  for (const int victim : {0, 2}) {
+    std::array<int, 2> ends{};
+    ASSERT_EQ(pipe(ends.data()), 0);
+    const Descriptor reader(ends[0]);
+    const Descriptor writer(ends[1]);
+    const Process process([&] {
+      close(writer.get());
+      As(victim, 4, [&](TestRank& self) {
+        char byte = 0;
+        if (fork() == 0) _exit(static_cast<int>(read(reader.get(), &byte, 1)));
+        Die(self);
+      });
+    });
+    As(Without(victim, 4), 4, [&](TestRank& self) {
+      self.channel->Barrier("joined");
+      ExpectError(kPeerLost, victim, "was lost", [&] { AwaitFailure(self.health); });
+    });
+  }
+}
+
+TEST_P(ChannelTest, AForkedChildNeitherUsesNorEndsTheChannel) {
+  Process process([&] {
+    As(1, 2, [](TestRank& self) {
+      EXPECT_TRUE(Process([&] {
+                    ExpectError(kInvalidState, kNoRank, "forked",
+                                [&] { self.channel->Barrier(""); });
+                    self.channel.reset();
+                  }).Passes());
+      self.channel->Barrier("still here");
+    });
+  });
+  As(0, 2, [](TestRank& self) { self.channel->Barrier("still here"); });
+  EXPECT_TRUE(process.Passes());
+}
+
+TEST_P(ChannelTest, AStoppedRankIsNamedAndLeftOutAndGetsNoRival) {
+  for (const int victim : {0, 2}) {
+    Process process([&] {
+      As(
+          victim, 4,
+          [&](TestRank& self) {
+            (void)raise(SIGSTOP);
+            Health health;
+            const ChannelOptions options{&health, kPatience, {}};
+            ExpectError(kTimeout, victim, "left out", [&] { self.channel->Regroup(options); });
+            ExpectError(kInvalidState, kNoRank, "once", [&] { self.channel->Regroup(options); });
+          },
+          kShort);
+    });
+    std::latch failed(3);
+    As(
+        Without(victim, 4), 4,
+        [&](TestRank& self) {
+          process.AwaitStop();
+          EXPECT_FALSE(self.channel->Survey(kShort / 3)[victim].has_value());
+          const std::string bytes(kMaxContribution, 'x');  // More than a Unix socket holds.
+          ExpectError(kTimeout, victim, "did not arrive",
+                      [&] { self.channel->AllGather("a", bytes); });
+          failed.arrive_and_wait();
+          Health health;
+          // One rank's deadline serves all.
+          const auto timeout = self.rank == 3 ? std::chrono::seconds(2) : kPatience;
+          const Channel::Subset survivors = self.channel->Regroup({&health, timeout, {}});
+          EXPECT_EQ(survivors.members, Without(victim, 4));
+          EXPECT_EQ(survivors.channel->AllGatherValue("old ranks", self.rank), survivors.members);
+        },
+        kShort);
+    EXPECT_TRUE(process.Passes());
+  }
+}
+
+TEST_P(ChannelTest, SurvivorsRegroupAtDifferentTimesAndAgain) {
+  const Process first([&] { As(0, 7, Die); });
+  const Process second([&] {
+    As(3, 7, [](TestRank& self) {
+      self.channel->Barrier("joined");
+      Eventually([&] { return self.health.failed(); });
+      std::this_thread::sleep_for(kShort);  // Dies while the others wait for it.
+      (void)raise(SIGKILL);
+    });
+  });
+  As({1, 2, 4, 5, 6}, 7, [](TestRank& self) {
+    self.channel->Barrier("joined");
+    ExpectError(kPeerLost, 0, "was lost", [&] { AwaitFailure(self.health); });
+    std::this_thread::sleep_for(kShort * (6 - self.rank) / 10);
+    Health health;
+    const Channel::Subset five = self.channel->Regroup({&health, std::chrono::hours(1), {}});
+    self.channel.reset();
+    EXPECT_EQ(five.members, (Ranks{1, 2, 4, 5, 6}));
+    EXPECT_EQ(five.channel->AllGatherValue("old ranks", self.rank), five.members);
+
+    if (self.rank == 1) health.Fail({kAborted, "again"});
+    ExpectError(kAborted, kNoRank, "again", [&] { AwaitFailure(health); });
+    if (self.rank == 1 || self.rank == 5) return;
+    Health last;
+    const Channel::Subset three = five.channel->Regroup({&last, std::chrono::hours(1), {}});
+    EXPECT_EQ(three.members, (Ranks{1, 2, 4}));
+    EXPECT_EQ(three.channel->AllGatherValue("old ranks", self.rank), (Ranks{2, 4, 6}));
+  });
+}
+
+TEST_P(ChannelTest, GroupsOverlapNestAndOutliveTheirParent) {
+  Run(5, [](TestRank& self) {
+    const std::array<Ranks, 3> lists = {Ranks{1, 3, 4}, Ranks{0, 1}, Ranks{2}};
+    std::array<Health, 4> healths;
+    std::array<std::unique_ptr<Channel>, 3> groups;
+    ExpectError(kInvalidArgument, kNoRank, "sorted", [&] { self.channel->Split({1, 1}, {}); });
+    for (int i = 0; i < 3; ++i)
+      groups[i] = self.channel->Split(lists[i], {&healths[i], kPatience, {}});
+    self.health.Fail({kAborted, "the parent fails"});
+    self.channel.reset();
+    for (int i = 0; i < 3; ++i) {
+      ASSERT_EQ(groups[i] != nullptr, std::ranges::count(lists[i], self.rank) == 1);
+      if (!groups[i]) continue;
+      EXPECT_EQ(groups[i]->AllGatherValue("old ranks", self.rank), lists[i]);
+    }
+    if (!groups[0]) return;
+    if (const auto inner = groups[0]->Split({1, 2}, {&healths[3], kPatience, {}})) {
+      EXPECT_EQ(inner->AllGatherValue("old ranks", self.rank), (Ranks{3, 4}));
+    }
+  });
+}
+
+// Each rank but every third offers a file whose size is its number.
+void ShareAndCheck(TestRank& self) {
+  const Descriptor own(self.rank % 3 == 2 ? -1 : memfd_create("share", MFD_CLOEXEC));
+  ASSERT_TRUE(!own.valid() || ftruncate(own.get(), self.rank) == 0);
+  const std::vector<Descriptor> shared = ShareDescriptors(*self.channel, own.get());
+  ASSERT_EQ(std::ssize(shared), self.channel->size());
+  for (int rank = 0; rank < self.channel->size(); ++rank) {
+    ASSERT_EQ(shared[rank].valid(), rank != self.rank && rank % 3 != 2);
+    if (!shared[rank].valid()) continue;
+    EXPECT_EQ(lseek(shared[rank].get(), 0, SEEK_END), rank);
+    EXPECT_EQ(fcntl(shared[rank].get(), F_GETFD), FD_CLOEXEC);
+  }
+}
+
+TEST_P(ChannelTest, SharesDescriptorsWithThreadsAndProcesses) {
+  constexpr int kSize = 20;  // Takes two batches.
+  Process process([&] { As(1, kSize, ShareAndCheck); });
+  As(Without(1, kSize), kSize, ShareAndCheck);
+  EXPECT_TRUE(process.Passes());
+}
+
+TEST_P(ChannelTest, OneRanksFailureToShareIsEveryones) {
+  Run(3, [](TestRank& self) {
+    ExpectError(kSystem, 1, "Bad file descriptor",
+                [&] { ShareDescriptors(*self.channel, self.rank == 1 ? INT32_MAX : -1); });
+    self.channel->Barrier("still in step");
+  });
+}
+
+}  // namespace
+}  // namespace allfold::bootstrap
