@@ -1,0 +1,134 @@
+load("//bazel:cc.bzl", "allfold_cc_binary", "allfold_cc_library", "allfold_cc_test")
+load("//bazel:script.bzl", "script_test")
+
+allfold_cc_binary(
+    name = "allfold",
+    srcs = [
+        "commands.h",
+        "doctor.cc",
+        "launch.cc",
+        "launch.h",
+        "main.cc",
+        "perf.cc",
+        "process_group.cc",
+        "process_group.h",
+        "run.cc",
+        "tune.cc",
+    ],
+    # Installed, the library is in ../lib or beside the program.
+    linkopts = ["-Wl,-rpath,$$ORIGIN/../lib:$$ORIGIN"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":measure",
+        ":pure",
+        ":text",
+        "//bazel:static_cxx_runtime",
+        "//capi:allfold",
+    ],
+)
+
+allfold_cc_library(
+    name = "pure",
+    srcs = [
+        "names.cc",
+        "reference.cc",
+        "switch_points.cc",
+    ],
+    hdrs = [
+        "names.h",
+        "reference.h",
+        "switch_points.h",
+    ],
+    deps = ["//capi:header"],
+)
+
+allfold_cc_library(
+    name = "measure",
+    srcs = [
+        "api.cc",
+        "meter.cc",
+        "rank.cc",
+        "thread_team.cc",
+    ],
+    hdrs = [
+        "api.h",
+        "meter.h",
+        "options.h",
+        "rank.h",
+        "thread_team.h",
+    ],
+    deps = [
+        ":pure",
+        "//capi:header",
+    ],
+)
+
+# CLI11 and nlohmann/json take far longer to optimise than they ever run.
+allfold_cc_library(
+    name = "text",
+    srcs = [
+        "options.cc",
+        "perf_output.cc",
+    ],
+    hdrs = ["perf_output.h"],
+    copts = [
+        "-O0",
+        "-U_FORTIFY_SOURCE",
+    ],
+    deps = [
+        ":measure",
+        ":pure",
+        "@allfold_tools//:cli11",
+        "@allfold_tools//:json",
+    ],
+)
+
+allfold_cc_test(
+    name = "pure_test",
+    size = "small",
+    srcs = ["pure_test.cc"],
+    deps = [
+        ":pure",
+        "@allfold_tools//:gtest_main",
+    ],
+)
+
+allfold_cc_binary(
+    name = "libfaulty.so",
+    testonly = True,
+    srcs = ["faulty_all_reduce.c"],
+    linkopts = ["-ldl"],
+    linkshared = True,
+    deps = ["//capi:header"],
+)
+
+script_test(
+    name = "measure_test",
+    size = "medium",
+    src = "measure_test.py",
+    data = [
+        ":allfold",
+        ":libfaulty.so",
+    ],
+    env = {
+        "CLI": "$(rootpath :allfold)",
+        "FAULTY_LIBRARY": "$(rootpath :libfaulty.so)",
+    },
+)
+
+script_test(
+    name = "run_test",
+    size = "medium",
+    src = "run_test.py",
+    data = [":allfold"],
+    env = {"CLI": "$(rootpath :allfold)"},
+)
+
+script_test(
+    name = "gpu_test",
+    size = "small",
+    src = "gpu_test.sh",
+    args = ["$(rootpath :allfold)"],
+    data = [":allfold"],
+    tags = ["gpu"],
+)

@@ -1,0 +1,178 @@
+"""allfold perf, doctor and tune from end to end, on the CPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CLI = str(Path(os.environ["CLI"]).absolute())
+FAULTY_LIBRARY = str(Path(os.environ["FAULTY_LIBRARY"]).absolute())
+MODES = pytest.mark.parametrize("mode", ["", "--threads"], ids=["processes", "threads"])
+
+
+def allfold(line: str, **variables: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [CLI, *(CLI if word == "allfold" else word for word in line.split())],
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | variables,
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
+    )
+
+
+def output(line: str, **variables: str) -> str:
+    result = allfold(line, **variables)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stderr == ""
+    return result.stdout
+
+
+def table(text: str) -> list[list[str]]:
+    return [line.split() for line in text.splitlines() if not line.startswith("#")]
+
+
+def test_perf_without_flags_sweeps_on_the_cpu() -> None:
+    text = output("perf")
+    assert "2 process ranks on cpu" in text
+    rows = table(text)
+    assert [row[:4] for row in rows] == [
+        [str(1 << shift), str(1 << shift - 2), "float", "sum"] for shift in range(10, 27)
+    ]
+    assert all(float(row[4]) > 0 and row[7] == "0" and row[8].startswith("host/") for row in rows)
+
+
+@MODES
+def test_every_type_and_operator_is_right(mode: str) -> None:
+    report = json.loads(output(f"perf -b 1000 -e 1000 -d all -o all -n 1 --ranks 3 --json {mode}"))
+    assert (report["device"], report["ranks"], report["threads"]) == ("cpu", 3, bool(mode))
+    assert len({(row["type"], row["redop"]) for row in report["results"]}) == 50
+    for row in report["results"]:
+        assert row["wrong"] == 0
+        assert row["algbw"] == pytest.approx(1000 / row["time_us"] / 1e3)
+        assert row["busbw"] == pytest.approx(row["algbw"] * 4 / 3)
+
+
+def test_long_flags_and_unchecked_rows() -> None:
+    rows = table(
+        output(
+            "perf --minbytes 0 --maxbytes 1KiB --stepfactor 32 --datatype float16 --op max"
+            " --iters 2 --warmup_iters 0 --check 0 --cudagraph 0 --ranks 1"
+        )
+    )
+    assert [[*row[:4], row[7]] for row in rows] == [
+        [str(size), str(size // 2), "half", "max", "N/A"] for size in (0, 32, 1024)
+    ]
+
+
+def test_perf_is_one_rank_under_a_launcher() -> None:
+    text = output("run -n 3 -- allfold perf -e 512 -n 1")
+    assert "3 process ranks" in text
+    assert [row[0] for row in table(text)] == ["512"]
+    refused = allfold("run -n 2 -- allfold perf --threads")
+    assert refused.returncode == 2
+    assert "a launcher has started 2 ranks" in refused.stderr
+
+
+@MODES
+@pytest.mark.parametrize(("fault", "wrong"), [("last_bit", 2), ("unwritten", 1), ("in_place", 1)])
+def test_one_wrong_element_on_one_rank_fails(mode: str, fault: str, wrong: int) -> None:
+    result = allfold(f"perf -b 1K -e 5M -f 64 -n 1 {mode}", LD_PRELOAD=FAULTY_LIBRARY, FAULT=fault)
+    assert result.returncode == 1
+    assert [int(row[7]) for row in table(result.stdout)] == [wrong] * 3
+    assert f"{3 * wrong} elements were wrong" in result.stderr
+
+
+@pytest.mark.parametrize("line", ["doctor", "tune -e 1K"])
+def test_doctor_and_tune_check_results_too(line: str) -> None:
+    result = allfold(line, LD_PRELOAD=FAULTY_LIBRARY, FAULT="last_bit")
+    assert result.returncode == 1
+    assert "wrong result" in result.stdout + result.stderr
+    assert "export" not in result.stdout
+
+
+@MODES
+def test_one_ranks_error_ends_all_and_is_shown(mode: str) -> None:
+    result = allfold(f"perf -e 1K --ranks 3 {mode}", LD_PRELOAD=FAULTY_LIBRARY, FAULT="error")
+    assert result.returncode == 1
+    assert "input" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("", 2, "name a subcommand"),
+        ("pref", 2, "pref"),
+        ("perf --frobnicate", 2, "--frobnicate"),
+        ("perf -b 8X", 2, "'8X' is not a size"),
+        ("perf -b 2M -e 1M", 2, "-b 2M is above -e 1M"),
+        ("perf -f 1", 2, "--stepfactor"),
+        ("perf -n 0", 2, "--iters"),
+        ("perf -n 99999999999", 2, "--iters"),
+        ("perf -d fp8", 2, "bfloat16"),
+        ("perf -o xor", 2, "prod"),
+        ("perf --ranks 2x", 2, "--ranks"),
+        ("perf --device tpu", 2, "neither cpu nor cuda"),
+        ("perf -G 4 --threads", 2, "-G needs a GPU"),
+        ("perf --device cuda", 1, "no GPU"),
+        ("perf -b 200T --threads", 1, "memory"),
+        ("tune -d all", 2, "one type"),
+        ("run -- true", 2, "--ranks is required"),
+        ("run -n 2", 2, "needs a command"),
+        ("run -n 2 true", 2, "goes after --"),
+    ],
+)
+def test_bad_flags_get_one_line(line: str, status: int, message: str) -> None:
+    result = allfold(line)
+    assert (result.returncode, result.stdout) == (status, "")
+    assert message in result.stderr
+    assert result.stderr.count("\n") == 1
+
+
+def test_version_and_help() -> None:
+    assert re.fullmatch(r"allfold \d+\.\d+\.\d+\n", output("--version"))
+    for command in ("perf", "run", "doctor", "tune"):
+        assert command in output("--help")
+        assert "--ranks" in output(f"{command} --help")
+
+
+@MODES
+def test_doctor_shows_where_routes_change(mode: str) -> None:
+    text = output(f"doctor --ranks 3 {mode}", ALLFOLD_ONE_SHOT_MAX_SIZE="3000", ALLFOLD_TOKEN="k3y")
+    assert text.count("Setting: ALLFOLD_ONE_SHOT_MAX_SIZE=3000") == 1
+    assert "k3y" not in text
+    assert re.search(r"3 \w+ ranks on cpu:\n  up to 3000 +host/one_shot +\w", text)
+    assert re.search(r"\n  above \w+ +host/(two_shot|chunked) +\w", text)
+    assert "right result" in text
+
+
+def test_doctor_names_a_bad_variable() -> None:
+    result = allfold("doctor", ALLFOLD_TIMEOUT="soon")
+    assert result.returncode == 1
+    assert re.search(r"Problem: ALLFOLD_TIMEOUT.*soon", result.stdout)
+
+
+def test_doctor_points_out_a_misspelt_variable() -> None:
+    assert "Ignored: ALLFOLD_TIMOUT" in output("doctor --threads", ALLFOLD_TIMOUT="5s")
+
+
+@MODES
+def test_tune_prints_settings_that_a_shell_and_the_library_accept(mode: str) -> None:
+    script = output(f"tune -b 1K -e 1M -f 32 {mode}")
+    assert len(re.findall(r"^# +(1K|32K|1M) +[\d.]+ +[\d.]+", script, re.MULTILINE)) == 3
+    shell = subprocess.run(
+        ["bash", "-ec", f'{script}\n"$0" doctor --device cpu', CLI],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "Setting: ALLFOLD_ONE_SHOT_MAX_SIZE=" in shell.stdout
+    assert "Ignored" not in shell.stdout
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))
