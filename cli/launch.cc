@@ -20,6 +20,18 @@
 namespace allfold::cli {
 namespace {
 
+// What PrepareCuda has added to the environment, which process ranks must not inherit.
+std::vector<const char*>& AddedVariables() {
+  static std::vector<const char*> names;
+  return names;
+}
+
+void AddVariable(const char* name, const char* value) {
+  if (std::getenv(name) != nullptr) return;
+  setenv(name, value, /*replace=*/0);
+  AddedVariables().push_back(name);
+}
+
 struct LauncherPlace {
   long rank;
   long world_size;
@@ -112,6 +124,7 @@ int RunThreads(int ranks, int gpus, const std::function<int(Rank&)>& body) {
                           "cannot find this program in /proc"));
   std::vector<std::string> command = {self, "run", "-n", std::to_string(ranks), "--", self};
   command.insert(command.end(), arguments.begin(), arguments.end());
+  for (const char* name : AddedVariables()) unsetenv(name);
   std::fflush(nullptr);
   throw ExecError(Exec(command), std::generic_category(), "cannot run " + self);
 }
@@ -121,8 +134,8 @@ int RunThreads(int ranks, int gpus, const std::function<int(Rank&)>& body) {
 void PrepareCuda(const RankOptions& options) {
   if (JoinsLauncher(options) || (options.ranks && !options.threads)) return;
   // Each rank needs its own hardware queue, and loading a kernel waits for running ones.
-  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);
-  setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/0);
+  AddVariable("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+  AddVariable("CUDA_MODULE_LOADING", "EAGER");
 }
 
 bool IsFirstProcess() {
