@@ -1,4 +1,4 @@
-load("//bazel:cc.bzl", "allfold_cc_binary", "allfold_cc_library")
+load("//bazel:cc.bzl", "allfold_cc_binary", "allfold_cc_library", "allfold_cc_test")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -58,5 +58,43 @@ allfold_cc_binary(
     deps = [
         ":static",
         "//bazel:static_cxx_runtime",
+    ],
+)
+
+allfold_cc_test(
+    name = "handles_test",
+    size = "small",
+    srcs = [
+        "handles_test.cc",
+        "test_support.h",
+    ],
+    copts = [
+        "-O0",
+        "-U_FORTIFY_SOURCE",
+    ],
+    tags = ["sanitize"],
+    deps = [
+        ":static",
+        "@allfold_tools//:gtest_main",
+    ],
+)
+
+# With a CUDA runtime of its own beside the library's, as a framework has.
+allfold_cc_test(
+    name = "cuda_guest_test",
+    size = "small",
+    srcs = [
+        "cuda_guest_test.cc",
+        "test_support.h",
+    ],
+    copts = [
+        "-O0",
+        "-U_FORTIFY_SOURCE",
+    ],
+    tags = ["gpu"],
+    deps = [
+        ":allfold",
+        "@allfold_cuda//:cudart",
+        "@allfold_tools//:gtest_main",
     ],
 )

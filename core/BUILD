@@ -80,26 +80,43 @@ allfold_cc_library(
 )
 
 allfold_cc_library(
-    name = "communicator",
+    name = "startup",
     srcs = [
         "agreement.cc",
+        "startup.cc",
+    ],
+    hdrs = [
+        "agreement.h",
+        "startup.h",
+    ],
+    deps = [
+        ":arguments",
+        ":backend",
+        ":base",
+        ":options",
+        ":routing",
+        "//core/bootstrap",
+        "//core/nccl:library",
+    ],
+)
+
+allfold_cc_library(
+    name = "communicator",
+    srcs = [
         "communicator.cc",
         "communicator_setup.cc",
         "communicator_state.cc",
         "lineage.cc",
         "placement.cc",
         "residence.cc",
-        "startup.cc",
         "trace.cc",
         "trace.h",
     ],
     hdrs = [
-        "agreement.h",
         "communicator.h",
         "lineage.h",
         "placement.h",
         "residence.h",
-        "startup.h",
     ],
     deps = [
         ":arguments",
@@ -108,6 +125,7 @@ allfold_cc_library(
         ":base",
         ":options",
         ":routing",
+        ":startup",
         "//core/bootstrap",
         "//core/device",
         "//core/nccl:library",
@@ -125,5 +143,39 @@ allfold_cc_library(
         "//core/bootstrap",
         "//core/device",
         "//core/nccl:library",
+    ],
+)
+
+allfold_cc_library(
+    name = "test_errors",
+    testonly = True,
+    hdrs = ["test_errors.h"],
+    deps = [
+        ":base",
+        "@allfold_tools//:gtest",
+    ],
+)
+
+allfold_cc_test(
+    name = "core_test",
+    size = "small",
+    srcs = [
+        "arguments_test.cc",
+        "options_test.cc",
+        "routing_test.cc",
+    ],
+    # Optimising these would take longer than running them.
+    copts = [
+        "-O0",
+        "-U_FORTIFY_SOURCE",
+    ],
+    deps = [
+        ":arguments",
+        ":options",
+        ":routing",
+        ":startup",
+        ":test_errors",
+        "//core/bootstrap:test_ranks",
+        "@allfold_tools//:gtest_main",
     ],
 )

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/agreement.h"
+#include "core/backends.h"
 #include "core/communicator.h"
 #include "core/device/devices.h"
 #include "core/device/runtime.h"
@@ -26,9 +27,11 @@ int ChooseDevice(bool by_launcher) {
   return by_launcher ? bootstrap::LauncherLocalRank() % count : device::Current();
 }
 
+nccl::Library FindNccl(const std::string& path_setting) { return nccl::Probe(path_setting); }
+
 void CheckNcclSetting(const Settings& settings) {
   if (settings.nccl_library.empty() || settings.backend == BackendChoice::kNative) return;
-  const nccl::Library library = nccl::Probe(settings.nccl_library);
+  const nccl::Library library = FindNccl(settings.nccl_library);
   if (library.version == 0) throw Error(ErrorCode::kUnsupported, library.problem);
 }
 
@@ -80,7 +83,8 @@ void Communicator::Start(std::optional<int> parent_ranks_per_gpu) {
   topology_.is_group = parent_ranks_per_gpu.has_value();
   {
     const device::Scope scope(settings_.device);
-    started_ = StartBackends({settings_, topology_, *channel_, health_}, topology_);
+    started_ = StartBackends({settings_, topology_, *channel_, health_}, topology_,
+                             {MakeBackend, FindNccl});
   }
   channel_->SetTick([this] { Poll(); });
 

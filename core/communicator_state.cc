@@ -47,6 +47,7 @@ void Communicator::SetShutDown(bool shut_down) {
   Check();
   if (shut_down_ == shut_down) return;
   CheckNoScope("a shutdown");
+  channel_->Barrier(shut_down ? "shutting down" : "restarting");
   ForEachBackend(shut_down ? &Backend::Stop : &Backend::Start);
   eager_backend_ = nullptr;
   registered_.clear();

@@ -73,8 +73,10 @@ std::optional<uint64_t> ParseSize(std::string_view text) {
                                                            {"g", 0x1p30},
                                                            {"gb", 0x1p30},
                                                            {"gib", 0x1p30}});
+  if (!bytes) return std::nullopt;
   // "1.1M" is rounded down, but a bare "1.5" has lost its unit.
-  if (!bytes || (*bytes < 100 && *bytes != std::floor(*bytes))) return std::nullopt;
+  if (*bytes != std::floor(*bytes) && text.find_first_of("kKmMgG") == std::string_view::npos)
+    return std::nullopt;
   return static_cast<uint64_t>(*bytes);
 }
 

@@ -75,8 +75,8 @@ std::string DescribeNccl(const Settings& settings) {
 
 std::string DescribeSharedMemory() {
   const bootstrap::Descriptor file(memfd_create("allfold", MFD_CLOEXEC));
-  if (!file.valid()) return SystemError("none, as memfd_create fails", errno).what();
-  return "anonymous (memfd), so the size of /dev/shm does not matter";
+  if (!file.valid()) return SystemError("files in /dev/shm, as memfd_create fails", errno).what();
+  return "anonymous (memfd); /dev/shm only for ranks in different network namespaces";
 }
 
 std::string DescribeCores() {

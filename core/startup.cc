@@ -6,19 +6,17 @@
 #include <utility>
 
 #include "core/agreement.h"
-#include "core/backends.h"
 #include "core/log.h"
-#include "core/nccl/library.h"
 
 namespace allfold {
 namespace {
 
 // Why the back end cannot serve these ranks, or nothing once it has started.
 std::optional<std::string> TryStart(BackendKind kind, const BackendContext& context,
-                                    StartedBackends& started) {
+                                    const Providers& providers, StartedBackends& started) {
   std::unique_ptr<Backend> backend;  // Outlives the handler, so that peers hear the cause first.
   try {
-    backend = MakeBackend(kind, context);
+    backend = providers.make_backend(kind, context);
     backend->Start();
   } catch (const Error& error) {
     if (error.code() == ErrorCode::kUnsupported && !context.health.failed()) return error.what();
@@ -29,7 +27,8 @@ std::optional<std::string> TryStart(BackendKind kind, const BackendContext& cont
 }
 
 // Why NCCL cannot serve, as far as that shows without starting it.
-std::optional<std::string> FindNcclObstacle(const BackendContext& context, Topology& topology) {
+std::optional<std::string> FindNcclObstacle(const BackendContext& context, Topology& topology,
+                                            const Providers& providers) {
   std::map<std::pair<Identity, Identity>, size_t> users;
   for (size_t rank = 0; rank < topology.ranks.size(); ++rank) {
     const Placement& placement = topology.ranks[rank];
@@ -41,7 +40,7 @@ std::optional<std::string> FindNcclObstacle(const BackendContext& context, Topol
 
   // Loading comes this late because it is slow, and because the first copy that a process loads
   // is also the one that a framework gets afterwards.
-  const nccl::Library library = nccl::Probe(context.settings.nccl_library);
+  const nccl::Library library = providers.find_nccl(context.settings.nccl_library);
   std::optional<Error> problem;
   if (library.version == 0) problem.emplace(ErrorCode::kUnsupported, library.problem);
   std::vector<std::string> versions;
@@ -64,7 +63,8 @@ std::optional<std::string> FindNcclObstacle(const BackendContext& context, Topol
 
 }  // namespace
 
-StartedBackends StartBackends(const BackendContext& context, Topology& topology) {
+StartedBackends StartBackends(const BackendContext& context, Topology& topology,
+                              const Providers& providers) {
   const Settings& settings = context.settings;
   const int rank = context.channel.rank();
   StartedBackends started = {Summarize(topology, settings.device != kCpuDevice), {}};
@@ -74,16 +74,16 @@ StartedBackends StartBackends(const BackendContext& context, Topology& topology)
   if (const char* obstacle = NativeObstacle(settings, situation)) {
     native_problem = obstacle;
   } else {
-    native_problem =
-        TryStart(situation.on_gpu ? BackendKind::kCuda : BackendKind::kHost, context, started);
+    native_problem = TryStart(situation.on_gpu ? BackendKind::kCuda : BackendKind::kHost, context,
+                              providers, started);
     situation.native_works = !native_problem;
     if (native_problem) Log(settings, rank, LogLevel::kWarn, "no native route: " + *native_problem);
   }
 
   std::optional<std::string> nccl_problem;
   if (UsesNccl(settings, situation)) {
-    nccl_problem = FindNcclObstacle(context, topology);
-    if (!nccl_problem) nccl_problem = TryStart(BackendKind::kNccl, context, started);
+    nccl_problem = FindNcclObstacle(context, topology, providers);
+    if (!nccl_problem) nccl_problem = TryStart(BackendKind::kNccl, context, providers, started);
     situation.nccl_works = !nccl_problem;
     if (nccl_problem) Log(settings, rank, LogLevel::kInfo, "no NCCL route: " + *nccl_problem);
   }

@@ -2,10 +2,13 @@
 #ifndef ALLFOLD_CORE_STARTUP_H_
 #define ALLFOLD_CORE_STARTUP_H_
 
+#include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "core/backend.h"
+#include "core/nccl/library.h"
 #include "core/routing.h"
 
 namespace allfold {
@@ -19,9 +22,16 @@ struct StartedBackends {
   }
 };
 
+// MakeBackend and nccl::Probe, or a test's stand-ins.
+struct Providers {
+  std::function<std::unique_ptr<Backend>(BackendKind, const BackendContext&)> make_backend;
+  std::function<nccl::Library(const std::string& path_setting)> find_nccl;
+};
+
 // Collective. Fills in NCCL's versions in `topology`, which is the context's. Throws kUnsupported,
 // on every rank alike, if no back end can serve; any other failure also fails Health.
-StartedBackends StartBackends(const BackendContext& context, Topology& topology);
+StartedBackends StartBackends(const BackendContext& context, Topology& topology,
+                              const Providers& providers);
 
 }  // namespace allfold
 
