@@ -1,4 +1,5 @@
 load("//bazel:cc.bzl", "allfold_cc_library")
+load("//bazel:cuda.bzl", "cuda_library")
 
 package(default_testonly = True)
 
@@ -7,4 +8,45 @@ allfold_cc_library(
     srcs = ["reference.cc"],
     hdrs = ["reference.h"],
     visibility = ["//visibility:public"],
+)
+
+cuda_library(
+    name = "device_kernels",
+    srcs = ["device_kernels.cu"],
+    hdrs = ["device_kernels.h"],
+)
+
+# Runs scenarios on ranks, and has the program's main function.
+allfold_cc_library(
+    name = "fixture",
+    srcs = [
+        "batch.cc",
+        "board.cc",
+        "check.cc",
+        "device.cc",
+        "main.cc",
+        "rank.cc",
+        "scenario.cc",
+        "team.cc",
+        "team.h",
+        "usage.cc",
+        "worker.cc",
+    ],
+    hdrs = [
+        "batch.h",
+        "board.h",
+        "check.h",
+        "device.h",
+        "rank.h",
+        "scenario.h",
+        "usage.h",
+    ],
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        ":device_kernels",
+        ":reference",
+        "//capi:allfold",
+        "@allfold_cuda//:cudart",
+        "@allfold_tools//:gtest",
+    ],
 )

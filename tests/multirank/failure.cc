@@ -1,0 +1,355 @@
+// Dead, late, aborting and disagreeing ranks.
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+#include "tests/support/batch.h"
+
+namespace allfold::multirank {
+namespace {
+
+// A communicator whose ranks can be left waiting in a call for one that does not come.
+class Stall {
+ public:
+  // With `impatient`, the timeout is as short as this machine can join in.
+  explicit Stall(Rank& rank, const Call& call = {}, bool impatient = false, Options options = {})
+      : rank_(rank) {
+    if (impatient) timeout_ = rank.on_nccl() ? 2 : (rank.on_gpu() ? 0.5 : 0.25);
+    if (impatient) options.emplace_back("timeout", "");
+    for (;; timeout_ *= 2) {
+      if (impatient) options.back().second = Text(static_cast<int>(timeout_ * 1000), "ms");
+      Doing("joining");
+      const Config config = rank.Configure(options);
+      Must(allfold_config_set_interrupt_callback(config.get(), OnBlocked, this));
+      Outcome outcome = rank.TryJoin(config, comm_);
+      rank.Barrier();
+      if (outcome.ok()) {
+        batch_ = std::make_unique<Batch>(comm_, Calls{call});
+        outcome = batch_->Try();
+      }
+      if (!impatient || timeout_ > rank.layout().Timeout()) Must(outcome);
+      const std::vector<allfold_error_code> codes = rank.Exchange(outcome.code);
+      if (std::ranges::count(codes, ALLFOLD_ERROR_CODE_OK) == rank.size()) break;
+      batch_.reset();
+      rank.Quietly([this] { comm_.Free(); });
+    }
+  }
+
+  Comm& comm() { return comm_; }
+  Batch& batch() { return *batch_; }
+  double timeout() const { return timeout_; }
+  // From the fault until this rank had the error and its kernels had returned, in seconds.
+  double release_time() const { return release_time_; }
+
+  // The others make the call. Once they are waiting, `absent` runs `act`. Returns what the call
+  // came to, or on `absent` the failure that it hears of.
+  Outcome Without(int absent, const std::function<void()>& act) {
+    batch_->Load();
+    if (rank_.index() == absent) {
+      rank_.Barrier();
+      act();
+      return comm_.AwaitFailure();
+    }
+    // On the CPU the call blocks, and only the interrupt callback knows that it has begun.
+    announce_ = true;
+    Outcome outcome = batch_->Issue();
+    OnBlocked(this);
+    if (outcome.ok()) outcome = comm_.Wait();
+    Doing("waiting for the kernels to return, after " + outcome.Describe());
+    rank_.stream().Drain();
+    release_time_ = rank_.SecondsSinceFault();
+    batch_->VerifyNotANumber();
+    return outcome;
+  }
+
+  // Checks that the first cause is kept.
+  void MustKeep(const Outcome& cause) {
+    allfold_comm_abort(comm_.get(), "too late");
+    MustFail(allfold_comm_check(comm_.get()), cause.code, cause.message);
+    MustFail(batch_->Issue(), cause.code, cause.message);
+    MustFail(allfold_comm_restart(comm_.get()), cause.code, cause.message);
+  }
+
+  // Forms a communicator of all ranks but `lost`, and uses it.
+  void CarryOnWithout(int lost) {
+    Doing("regrouping");
+    allfold_comm* handle = nullptr;
+    const Config config = rank_.Configure();
+    if (timeout_ > 0 && lost != ALLFOLD_RANK_NONE) {
+      // A silent rank is left out at the timeout.
+      const std::string timeout = Text(static_cast<int>(std::max(4 * timeout_, 2.0)), "s");
+      Must(allfold_config_set_option(config.get(), "timeout", timeout.c_str()));
+    }
+    rank_.Barrier();
+    Must(allfold_comm_new_from_survivors(comm_.get(), config.get(), &handle));
+    Comm successor = rank_.Adopt(handle);
+    rank_.Quietly([this] { comm_.Free(); });
+    std::vector<int> survivors;
+    for (int i = 0; i < rank_.size(); ++i) {
+      if (i != lost) survivors.push_back(i);
+    }
+    Require(successor.ParentRanks() == survivors, "the survivors in their old order");
+    Batch(successor, {{}}).Run();
+  }
+
+ private:
+  static bool OnBlocked(void* context) {
+    auto& stall = *static_cast<Stall*>(context);
+    if (std::exchange(stall.announce_, false)) stall.rank_.Barrier();
+    return false;
+  }
+
+  Rank& rank_;
+  bool announce_ = false;
+  double timeout_ = 0;
+  double release_time_ = 0;
+  Comm comm_;
+  std::unique_ptr<Batch> batch_;
+};
+
+// One second, stretched by as much as the machine is overloaded.
+void RequirePrompt(double seconds, Where where = Where::current()) {
+  double load = 0;
+  getloadavg(&load, 1);
+  const double limit = std::max(1.0, load / std::thread::hardware_concurrency()) *
+                       NumberFromEnvironment("MULTIRANK_PATIENCE", 1);
+  Require(seconds < limit, Text("at most ", limit, " s, not ", seconds), where);
+}
+
+void Kill(Rank& rank, int victim, const Call& call) {
+  Stall stall(rank, call);
+  const Outcome outcome = stall.Without(victim, [&] {
+    rank.Go();
+    std::raise(SIGKILL);
+  });
+  const double seconds = stall.release_time();
+  MustBlame(outcome, ALLFOLD_ERROR_CODE_PEER_LOST, victim);
+  std::printf("rank %d was released %.3f s after the kill\n", rank.index(), seconds);
+  RequirePrompt(seconds);
+  stall.MustKeep(outcome);
+  stall.CarryOnWithout(victim);
+}
+
+SCENARIO(Failure, TimeoutNamesTheLateRank, .cpu = "t3 p2", .cuda = "t3 p2", .nccl = "p2") {
+  for (const char* algorithm : {"one_shot", "two_shot", "chunked"}) {
+    Stall stall(rank, {.count = 20'000}, true, {{"algorithm", algorithm}});
+    const double start = rank.Exchange(Now())[0];
+    const Outcome outcome = stall.Without(1, [] {});
+    MustBlame(outcome, ALLFOLD_ERROR_CODE_TIMEOUT, 1);
+    Require(Now() - start > 0.9 * stall.timeout(), "no error before the timeout");
+    stall.MustKeep(outcome);
+    rank.Barrier();
+    if (rank.layout().processes > 1) break;
+  }
+}
+
+SCENARIO(Failure, AbortReleasesEveryRank, .cpu = "t3 p4", .cuda = "t3 t8 p2", .nccl = "p2") {
+  Stall stall(rank, {.collective = ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM, .columns = 512});
+  const Outcome outcome = stall.Without(
+      1, [&] { std::jthread([&] { allfold_comm_abort(stall.comm().get(), "for maintenance"); }); });
+  MustBlame(outcome, ALLFOLD_ERROR_CODE_ABORTED, 1);
+  MustFail(outcome, ALLFOLD_ERROR_CODE_ABORTED, "for maintenance");
+  stall.MustKeep(outcome);
+  stall.CarryOnWithout(ALLFOLD_RANK_NONE);
+}
+
+SCENARIO(Failure, AnInterruptEndsABlockedCall, .cpu = "t2", .cuda = "t2") {
+  bool interrupt = false;
+  const Config config = rank.Configure();
+  Must(allfold_config_set_interrupt_callback(
+      config.get(), [](void* flag) { return *static_cast<bool*>(flag); }, &interrupt));
+  Comm comm;
+  Must(rank.TryJoin(config, comm));
+  rank.Barrier();
+  interrupt = true;
+  if (rank.index() == 0) {
+    // On a GPU this interrupts the wait, which leaves the communicator healthy.
+    Batch batch(comm, {{}});
+    batch.Load();
+    const Outcome outcome = batch.Issue();
+    MustFail(outcome.ok() ? comm.Wait() : outcome, ALLFOLD_ERROR_CODE_ABORTED, "interrupt");
+    if (rank.on_gpu()) Must(allfold_comm_check(comm.get()));
+    const int32_t member = 0;
+    allfold_comm* group = nullptr;
+    MustFail(allfold_comm_new_group(comm.get(), &member, 1, nullptr, &group),
+             ALLFOLD_ERROR_CODE_ABORTED, "interrupt");
+    batch.VerifyNotANumber();
+  }
+  MustBlame(comm.AwaitFailure(), ALLFOLD_ERROR_CODE_ABORTED, 0);
+}
+
+SCENARIO(Failure, WaitHasADeadline, .cuda = "t2 p2", .nccl = "p2") {
+  rank.ForEachMode([&](Comm& comm) {
+    Batch batch(comm, {{}});
+    batch.Run();
+    batch.Load();
+    if (rank.index() == 0) {
+      Must(batch.Issue());
+      for (const int64_t milliseconds : {0, 30}) {
+        bool done = true;
+        Must(allfold_comm_wait(comm.get(), rank.stream().handle(), milliseconds, &done));
+        Require(!done, "the call to wait for its peer");
+      }
+      Must(allfold_comm_check(comm.get()));
+    }
+    rank.Barrier();
+    if (rank.index() != 0) Must(batch.Issue());
+    Must(batch.Finish());
+  });
+}
+
+SCENARIO(Failure, MismatchedCallsNeverSucceed, .cpu = "t2 t3 p2", .cuda = "t2 t3 t8 p2",
+         .nccl = "p2") {
+  constexpr Call kLarge{.count = 40'000};
+  constexpr Call kTranspose{
+      .collective = ALLFOLD_COLLECTIVE_ALLTOALL_TRANSPOSE, .count = 480, .columns = 10};
+  std::vector<std::pair<Call, Call>> pairs = {
+      {{}, {.op = Op::kMax}},
+      {{}, {.count = 2047}},
+      {{}, {.type = Type::kFloat16}},
+      {{}, {.count = 0}},
+      {{}, kLarge},
+      {{.count = 6000}, {.count = 6008}},
+      {{.count = 6000}, kLarge},
+      {kLarge, {.count = 900'000}},
+      {kLarge, {.type = Type::kInt32, .count = 20'000}},
+      {{}, {.collective = ALLFOLD_COLLECTIVE_BARRIER}},
+      {{}, {.collective = ALLFOLD_COLLECTIVE_ALL_GATHER}},
+      {{.collective = ALLFOLD_COLLECTIVE_BROADCAST},
+       {.collective = ALLFOLD_COLLECTIVE_BROADCAST, .root = 1}},
+      {kTranspose, {.collective = kTranspose.collective, .count = 480, .columns = 20}}};
+  if (rank.on_nccl()) pairs.resize(3);
+  for (const auto& [usual, odd] : pairs) {
+    Comm comm = rank.Join({{"workspace_size", "1M"},
+                           {"one_shot_max_size", "8K"},
+                           {"two_shot_max_size", "16K"},
+                           {"nccl_check_calls", "true"}});
+    Batch(comm, {usual}).Run();
+    Batch batch(comm, {rank.is_last() ? odd : usual});
+    batch.Load();
+    Outcome outcome = batch.Issue();
+    if (outcome.ok()) outcome = comm.Wait();
+    MustFail(outcome, ALLFOLD_ERROR_CODE_MISMATCH);
+    rank.Quietly([] {});
+  }
+}
+
+SCENARIO(Failure, AGroupFailsAlone, .cpu = "t3", .cuda = "t3") {
+  Comm parent = rank.Join();
+  allfold_comm* successor = nullptr;
+  MustFail(allfold_comm_new_from_survivors(parent.get(), nullptr, &successor),
+           ALLFOLD_ERROR_CODE_INVALID_STATE);
+  Comm group = rank.Group(parent, {1, 2});
+  if (rank.is_last()) allfold_comm_abort(group.get(), nullptr);
+  if (group) MustBlame(group.AwaitFailure(), ALLFOLD_ERROR_CODE_ABORTED, 1);
+  Batch(parent, {{}}).Run();
+  rank.Barrier();
+}
+
+// Rank 0 waits in two groups for a peer that never comes. Freeing the first must not wait for the
+// second, which would then end in a timeout and not in its abort.
+SCENARIO(Freeing, TwoStalledGroupsAbortedInTurn, .cpu = "t2", .cuda = "t2 p2", .nccl = "p2") {
+  Comm parent = rank.Join();
+  Comm group = rank.Group(parent, {0, 1});
+  std::array<Comm*, 2> comms = {&parent, &group};
+  std::array<Batch, 2> batches = {Batch(parent, {{}}), Batch(group, {{}})};
+  for (Batch& batch : batches) batch.Run();
+  rank.Barrier();
+  if (rank.index() == 0) {
+    std::array<std::thread, 2> callers;
+    for (int i = 0; i < 2; ++i) {
+      callers.at(i) = std::thread([&, i] {
+        Outcome outcome = batches.at(i).Issue(0, i);
+        if (outcome.ok()) outcome = comms.at(i)->Wait(i);
+        MustBlame(outcome, ALLFOLD_ERROR_CODE_ABORTED, 0);
+      });
+    }
+    Sleep(0.1);
+    for (int i = 0; i < 2; ++i) {
+      Doing(Text("aborting and freeing communicator ", i));
+      allfold_comm_abort(comms.at(i)->get(), nullptr);
+      callers.at(i).join();
+      comms.at(i)->Free();
+    }
+  }
+  rank.Quietly([] {});
+}
+
+SCENARIO(Freeing, ACallOnTheStreamStillFinishes, .cuda = "t2 p2", .nccl = "p2") {
+  Comm comm = rank.Join();
+  Batch batch(comm, {{}});
+  batch.Run();
+  batch.Load();
+  if (rank.index() == 0) {
+    Must(batch.Issue());
+    Doing("freeing");
+    comm.Free();
+  }
+  rank.Barrier();
+  if (rank.index() != 0) {
+    Must(batch.Issue());
+    Must(batch.Finish());
+  }
+  batch.Verify();
+}
+
+SCENARIO(Freeing, RankZeroLeavesFirst, .cpu = "t3 p4", .cuda = "t3 p2") {
+  Comm comm = rank.Join();
+  Batch batch(comm, Calls(5));
+  batch.Load();
+  Must(batch.Issue());
+  if (rank.index() == 0) comm.Free();
+  rank.Barrier();
+  Sleep(0.1);  // For the news to arrive.
+  if (comm) Must(comm.Wait());
+  batch.Verify();
+  rank.Barrier();
+  // One call more than rank 0 made can never finish.
+  if (comm) MustBlame(batch.Try(), ALLFOLD_ERROR_CODE_PEER_LOST, 0);
+  rank.Quietly([] {});
+}
+
+SCENARIO(Freeing, WithALiveGraph, .nccl = "p2") {
+  Comm comm = rank.Join();
+  Batch batch(comm, {{}});
+  const auto graph = batch.Capture();
+  batch.Replay(*graph);
+  const double start = Now();
+  comm.Free();
+  RequirePrompt(Now() - start);
+}
+
+// The scenarios from here on cost a process each.
+SCENARIO(Freeing, ExitWithoutFreeing, .cpu = "p2", .cuda = "p2", .nccl = "p2") {
+  Stall stall(rank);
+  const Outcome outcome = stall.Without(1, [&] {
+    rank.Go();
+    std::exit(0);
+  });
+  MustBlame(outcome, ALLFOLD_ERROR_CODE_PEER_LOST, 1);
+  Doing("waiting for rank 1 to exit");
+  while (!rank.HasExited(1)) Sleep(0.01);
+}
+
+SCENARIO(Failure, LastRankKilled, .cpu = "p2 p4", .cuda = "p2") {
+  Kill(rank, rank.size() - 1, {.count = 2'000'000});
+}
+
+SCENARIO(Failure, RankZeroKilled, .cpu = "p2 p4", .cuda = "p4", .nccl = "p4") { Kill(rank, 0, {}); }
+
+SCENARIO(Failure, StoppedRankIsLeftOut, .cpu = "p4", .cuda = "p2") {
+  const int victim = rank.size() / 2;
+  Stall stall(rank, {}, true);
+  const Outcome outcome = stall.Without(victim, [&] {
+    rank.Go();
+    std::raise(SIGSTOP);
+  });
+  MustBlame(outcome, ALLFOLD_ERROR_CODE_TIMEOUT, victim);
+  stall.CarryOnWithout(victim);
+}
+
+}  // namespace
+}  // namespace allfold::multirank

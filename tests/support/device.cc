@@ -1,0 +1,191 @@
+#include "tests/support/device.h"
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+#include <dlfcn.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "tests/support/board.h"
+#include "tests/support/check.h"
+#include "tests/support/device_kernels.h"
+
+namespace allfold::multirank {
+namespace {
+
+constexpr size_t kHugePage = size_t{2} << 20;
+
+void Cuda(cudaError_t status, Where where = Where::current()) {
+  if (status != cudaSuccess) Fail(Text("CUDA: ", cudaGetErrorName(status)), where);
+}
+
+template <typename Function, typename... Arguments>
+void Driver(const char* name, Arguments... arguments) {
+  static void* const library = dlopen("libcuda.so.1", RTLD_LAZY);
+  auto* function = reinterpret_cast<Function*>(dlsym(library, name));
+  if (function == nullptr) Fail(Text("the driver lacks ", name));
+  if (const CUresult status = function(arguments...); status != CUDA_SUCCESS) {
+    Fail(Text(name, " returned ", status));
+  }
+}
+
+// As PyTorch's expandable segments do.
+CUdeviceptr MapPages(int device, size_t bytes) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  properties.location.id = device;
+  const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  CUmemGenericAllocationHandle pages = 0;
+  CUdeviceptr address = 0;
+  Driver<decltype(cuMemCreate)>("cuMemCreate", &pages, bytes, &properties, 0);
+  Driver<decltype(cuMemAddressReserve)>("cuMemAddressReserve", &address, bytes, 0, 0, 0);
+  Driver<decltype(cuMemMap)>("cuMemMap", address, bytes, 0, pages, 0);
+  Driver<decltype(cuMemRelease)>("cuMemRelease", pages);
+  Driver<decltype(cuMemSetAccess)>("cuMemSetAccess", address, bytes, &access, 1);
+  return address;
+}
+
+void Submit(const Transfer& transfer, cudaStream_t stream) {
+  if (stream != nullptr) return Cuda(LaunchTransfer(transfer, stream));
+  if (transfer.delay_ns != 0) Sleep(1e-9 * static_cast<double>(transfer.delay_ns));
+  if (transfer.bytes == 0) return;
+  if (transfer.from == nullptr) {
+    std::memset(transfer.to, transfer.fill, transfer.bytes);
+  } else {
+    std::memcpy(transfer.to, transfer.from, transfer.bytes);
+  }
+}
+
+}  // namespace
+
+void UseDevice(int device) {
+  if (device != ALLFOLD_DEVICE_CPU) Cuda(cudaSetDevice(device));
+}
+
+int64_t GpuBytesInUse() {
+  size_t available = 0;
+  size_t total = 0;
+  Cuda(cudaMemGetInfo(&available, &total));
+  return static_cast<int64_t>(total - available);
+}
+
+Stream::Stream(int device) {
+  if (device == ALLFOLD_DEVICE_CPU) return;
+  UseDevice(device);
+  Cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+  Delay(0);  // Loads the kernel.
+  Drain();
+}
+
+Stream::~Stream() {
+  if (stream_ != nullptr) Cuda(cudaStreamDestroy(stream_));
+}
+
+void Stream::Copy(uint8_t* to, const uint8_t* from, size_t bytes) const {
+  Submit({.to = to, .from = from, .bytes = bytes}, stream_);
+}
+
+void Stream::CopyLate(uint8_t* to, const uint8_t* from, size_t bytes) const {
+  Submit({.to = to, .from = from, .bytes = bytes, .delay_ns = 100'000, .release_dependents = true},
+         stream_);
+}
+
+void Stream::Fill(uint8_t* to, uint8_t value, size_t bytes) const {
+  Submit({.to = to, .bytes = bytes, .fill = value}, stream_);
+}
+
+void Stream::Delay(int microseconds) const {
+  Submit({.delay_ns = 1000 * static_cast<uint64_t>(microseconds)}, stream_);
+}
+
+void Stream::Drain() const {
+  if (stream_ != nullptr) Cuda(cudaStreamSynchronize(stream_));
+}
+
+Memory::Memory(int device, const Stream& stream, size_t bytes, MemoryKind kind)
+    : size_((bytes + kHugePage - 1) / kHugePage * kHugePage) {
+  const size_t mirror_size = std::min(size_, kMaxMirror);
+  void* data = nullptr;
+  void* mirror = nullptr;
+  if (device == ALLFOLD_DEVICE_CPU) {
+    data = std::aligned_alloc(kHugePage, size_);
+    mirror = std::aligned_alloc(256, mirror_size);
+    Require(data != nullptr && mirror != nullptr, Text(size_, " bytes of free memory"));
+    if (size_ > kMaxMirror) madvise(data, size_, MADV_HUGEPAGE);
+    free_ = [data, mirror] {
+      std::free(data);
+      std::free(mirror);
+    };
+  } else {
+    Cuda(cudaHostAlloc(&mirror, mirror_size, cudaHostAllocMapped | cudaHostAllocPortable));
+    if (kind == MemoryKind::kMapped) {
+      data = reinterpret_cast<void*>(MapPages(device, size_));
+    } else if (kind == MemoryKind::kPooled) {
+      Cuda(cudaMallocAsync(&data, size_, stream.cuda()));
+      stream.Drain();
+    } else {
+      Cuda(cudaMalloc(&data, size_));
+    }
+    free_ = [data, mirror, kind, size = size_] {
+      Cuda(cudaFreeHost(mirror));
+      if (kind != MemoryKind::kMapped) return Cuda(cudaFree(data));
+      const auto address = reinterpret_cast<CUdeviceptr>(data);
+      Driver<decltype(cuMemUnmap)>("cuMemUnmap", address, size);
+      Driver<decltype(cuMemAddressFree)>("cuMemAddressFree", address, size);
+    };
+  }
+  data_ = static_cast<uint8_t*>(data);
+  mirror_ = static_cast<uint8_t*>(mirror);
+}
+
+Memory::~Memory() { free_(); }
+
+size_t Memory::Reserve(size_t bytes) {
+  const size_t offset = reserved_ends_.empty() ? 0 : reserved_ends_.back();
+  if (offset + bytes > std::min(size_, kMaxMirror)) {
+    Fail(Text("the scenario needs ", offset + bytes, " bytes, but has ", size_));
+  }
+  reserved_ends_.push_back(offset + bytes);
+  return offset;
+}
+
+void Memory::Release(size_t offset, size_t bytes) { std::erase(reserved_ends_, offset + bytes); }
+
+Graph::Graph(const Stream& stream, std::function<void()> work, CaptureMode mode)
+    : stream_(stream), work_(std::move(work)) {
+  if (stream.cuda() == nullptr) return;
+  cudaGraph_t graph = nullptr;
+  Cuda(cudaStreamBeginCapture(stream.cuda(), static_cast<cudaStreamCaptureMode>(mode)));
+  work_();
+  Cuda(cudaStreamEndCapture(stream.cuda(), &graph));
+  Cuda(cudaGraphInstantiateWithFlags(&executable_, graph, 0));
+  Cuda(cudaGraphDestroy(graph));
+  Cuda(cudaGraphUpload(executable_, stream.cuda()));
+  stream.Drain();
+}
+
+Graph::~Graph() {
+  if (executable_ != nullptr) Cuda(cudaGraphExecDestroy(executable_));
+}
+
+void Graph::Launch() const {
+  if (executable_ == nullptr) return work_();
+  Cuda(cudaGraphLaunch(executable_, stream_.cuda()));
+}
+
+void CaptureInVain(const Stream& stream, const std::function<void()>& work) {
+  if (stream.cuda() == nullptr) return;
+  cudaGraph_t graph = nullptr;
+  Cuda(cudaStreamBeginCapture(stream.cuda(), cudaStreamCaptureModeRelaxed));
+  work();
+  Require(cudaStreamSynchronize(stream.cuda()) != cudaSuccess, "no waiting in a capture");
+  Require(cudaStreamEndCapture(stream.cuda(), &graph) != cudaSuccess, "a spoilt capture");
+  static_cast<void>(cudaGetLastError());
+}
+
+}  // namespace allfold::multirank

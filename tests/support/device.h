@@ -1,0 +1,95 @@
+// Streams, memory and graphs that work alike on a GPU and on the CPU, so that one scenario serves
+// both. On the CPU a stream does its work at once, and a graph repeats the code that it recorded.
+#ifndef ALLFOLD_TESTS_SUPPORT_DEVICE_H_
+#define ALLFOLD_TESTS_SUPPORT_DEVICE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+struct CUstream_st;
+struct CUgraphExec_st;
+
+namespace allfold::multirank {
+
+// Makes a CUDA device current. Does nothing for the CPU.
+void UseDevice(int device);
+int64_t GpuBytesInUse();
+
+// All its work is kernels: a copy engine's queue can make one rank wait behind another.
+class Stream {
+ public:
+  explicit Stream(int device);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
+
+  uintptr_t handle() const { return reinterpret_cast<uintptr_t>(stream_); }
+  CUstream_st* cuda() const { return stream_; }  // Null on the CPU.
+
+  void Copy(uint8_t* to, const uint8_t* from, size_t bytes) const;
+  // Lets a dependent launch start at once, and copies only a while later.
+  void CopyLate(uint8_t* to, const uint8_t* from, size_t bytes) const;
+  void Fill(uint8_t* to, uint8_t value, size_t bytes) const;
+  void Delay(int microseconds) const;
+  void Drain() const;
+
+ private:
+  CUstream_st* stream_ = nullptr;
+};
+
+// From cudaMalloc, cudaMallocAsync and cuMemMap. Only the first has an IPC handle.
+enum class MemoryKind : uint8_t { kPlain, kPooled, kMapped };
+
+// One allocation, and a mirror of its start in host memory that kernels can reach.
+class Memory {
+ public:
+  static constexpr size_t kMaxMirror = size_t{128} << 20;
+
+  Memory(int device, const Stream& stream, size_t bytes, MemoryKind kind);
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+  ~Memory();
+
+  uint8_t* data() const { return data_; }
+  uint8_t* mirror() const { return mirror_; }
+  size_t size() const { return size_; }
+
+  // Returns the offset of a mirrored range beyond all that are reserved.
+  size_t Reserve(size_t bytes);
+  void Release(size_t offset, size_t bytes);
+
+ private:
+  size_t size_;
+  uint8_t* data_ = nullptr;
+  uint8_t* mirror_ = nullptr;
+  std::function<void()> free_;
+  std::vector<size_t> reserved_ends_;  // Ascending.
+};
+
+// The numbers are those of cudaStreamCaptureMode.
+enum class CaptureMode : uint8_t { kGlobal, kThreadLocal, kRelaxed };
+
+class Graph {
+ public:
+  // What `work` refers to must outlive the graph.
+  Graph(const Stream& stream, std::function<void()> work, CaptureMode mode);
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+  ~Graph();
+
+  void Launch() const;
+
+ private:
+  const Stream& stream_;
+  std::function<void()> work_;
+  CUgraphExec_st* executable_ = nullptr;
+};
+
+// Captures `work`, then spoils the capture as a caller's error would. Does nothing on the CPU.
+void CaptureInVain(const Stream& stream, const std::function<void()>& work);
+
+}  // namespace allfold::multirank
+
+#endif  // ALLFOLD_TESTS_SUPPORT_DEVICE_H_

@@ -1,0 +1,62 @@
+#include "tests/support/scenario.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+
+namespace allfold::multirank {
+
+std::string Layout::Name() const {
+  std::string name = route == Route::kCuda ? "cuda" : "nccl";
+  if (!on_gpu()) name = "cpu";
+  if (processes == 1) {
+    name += "_threads";
+  } else {
+    name += processes == ranks ? "_processes" : "_mixed";
+  }
+  return name + std::to_string(ranks);
+}
+
+double Layout::Timeout() const {
+  // CPU tests run on loaded machines, and NCCL takes seconds to start.
+  return (route == Route::kCuda ? 8.0 : 20.0) * NumberFromEnvironment("MULTIRANK_PATIENCE", 1);
+}
+
+std::vector<Layout> Scenario::Layouts() const {
+  std::vector<Layout> layouts;
+  for (auto [route, words] : {std::pair(Route::kCpu, plan.cpu), std::pair(Route::kCuda, plan.cuda),
+                              std::pair(Route::kNccl, plan.nccl)}) {
+    while (*words != '\0') {
+      char* end = nullptr;
+      const int ranks = static_cast<int>(std::strtol(words + 1, &end, 10));
+      const int processes = *words == 'p' ? ranks : 1 + static_cast<int>(*words == 'm');
+      layouts.push_back({.route = route, .processes = processes, .ranks = ranks});
+      words = *end == ' ' ? end + 1 : end;
+    }
+  }
+  return layouts;
+}
+
+std::vector<Scenario>& Scenarios() {
+  static std::vector<Scenario> scenarios;
+  return scenarios;
+}
+
+bool AddScenario(const Scenario& scenario) {
+  Scenarios().push_back(scenario);
+  return true;
+}
+
+int NumberFromEnvironment(const char* name, int fallback) {
+  const char* text = std::getenv(name);
+  if (text == nullptr) return fallback;
+  char* end = nullptr;
+  const long number = std::strtol(text, &end, 10);
+  if (*end != '\0' || number < 1 || number > 1'000'000'000) {
+    std::fprintf(stderr, "%s must be a positive whole number, not \"%s\"\n", name, text);
+    std::_Exit(2);
+  }
+  return static_cast<int>(number);
+}
+
+}  // namespace allfold::multirank
