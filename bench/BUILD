@@ -1,0 +1,46 @@
+load("//bazel:cc.bzl", "allfold_cc_library")
+load("//bazel:script.bzl", "script_test")
+
+package(default_visibility = [":__subpackages__"])
+
+allfold_cc_library(
+    name = "common",
+    srcs = [
+        "case.cc",
+        "flags.cc",
+    ],
+    hdrs = [
+        "case.h",
+        "flags.h",
+        "join.h",
+        "library.h",
+        "values.h",
+    ],
+    linkopts = ["-ldl"],
+    deps = ["//capi:allfold"],
+)
+
+allfold_cc_library(
+    name = "suite",
+    srcs = [
+        "suite.cc",
+        "table.cc",
+        "table.h",
+    ],
+    hdrs = ["suite.h"],
+    deps = [
+        ":common",
+        "@allfold_tools//:benchmark",
+    ],
+)
+
+script_test(
+    name = "bench_test",
+    size = "medium",
+    src = "bench_test.py",
+    data = glob(["*.py"]) + [
+        "//bench/cpu:cpu_bench",
+        "//bench/gpu:gpu_bench",
+    ],
+    env = {"PYTHONPATH": "."},
+)

@@ -1,0 +1,178 @@
+"""Tests the report on made-up times, and the bundle with the real CPU program."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import pytest
+
+from bench import bundle, plot, report, targets
+from bench.results import KIB, MIB, Case, merge, parse
+
+PROGRAMS = [Path("bench/cpu/cpu_bench"), Path("bench/gpu/gpu_bench")]
+TYPES = {"bfloat16": 2, "float32": 4}
+SMALL = Case("all_reduce", "graph", "bfloat16", 2, 1, 8 * KIB)
+MEAN_AT_2 = "GPU, graph, 1 KiB to 16 MiB, 2 ranks"
+ANY_SIZE = "GPU, graph, any size"
+Times = dict[tuple[Case, str], float | str | None]
+
+
+def entry(case: Case, name: str, time: float | str | None) -> dict[str, Any]:
+    """A time in microseconds, the text of an error, or None for a case that was left out."""
+    full = "{}/{}/{}/ranks:{}/rows:{}/bytes:{}".format(*case) + f"/{name}/iterations:1/manual_time"
+    if time is None:
+        return {"name": full, "skipped": True, "real_time": 0}
+    if isinstance(time, str):
+        return {"name": full, "error_occurred": True, "error_message": time, "real_time": 0}
+    return {"name": full, "real_time": time * 1000, "time_unit": "ns", "blocks": 4.0}
+
+
+def document(times: Times) -> dict[str, Any]:
+    context = {"gpu": "Some GPU", "gpus": "1", "num_cpus": 16}
+    return {"context": context, "benchmarks": [entry(*key, time) for key, time in times.items()]}
+
+
+def verdicts(times: Times) -> dict[str, targets.Verdict]:
+    return {verdict.scope: verdict for verdict in targets.evaluate(parse(document(times)))}
+
+
+@pytest.fixture
+def times() -> Times:
+    """A whole run that meets every target. The floors are the fastest of all."""
+    gpu = {"empty": 0.6, "copy": 0.7, "allfold": 1, "vllm": 2, "trtllm": 1.5, "nccl": 4}
+    modes = dict.fromkeys(("graph", "after_kernel", "eager", "host_time"), gpu)
+    modes["cpu"] = {"allfold": 1, "mpi": 3, "gloo": 50}
+    run: Times = {}
+    for dtype, size in TYPES.items():
+        for ranks in (2, 4, 8):
+            for mode, row in modes.items():
+                for case in (
+                    Case("all_reduce", mode, dtype, ranks, 1, KIB << i) for i in range(17)
+                ):
+                    run |= {(case, name): time for name, time in row.items()}
+            for rows, width in ((1 << i, width) for i in range(5) for width in (4096, 8192)):
+                case = Case("rms_norm", "graph", dtype, ranks, rows, rows * width * size)
+                run |= {(case, "allfold"): 1, (case, "allfold_unfused"): 1.4, (case, "trtllm"): 1.2}
+    return run
+
+
+def test_a_fast_run_meets_every_target(times: Times) -> None:
+    found = verdicts(times)
+    assert [verdict.status for verdict in found.values()] == ["met"] * 12
+    assert found[MEAN_AT_2].measured.startswith("mean 1.50, worst 1.50")
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "time", "missed"),
+    [
+        (SMALL, "vllm", 0.96, {ANY_SIZE}),
+        (SMALL, "vllm", 0.98, set()),
+        (SMALL, "vllm", 0.001, {ANY_SIZE, MEAN_AT_2}),
+        (SMALL._replace(bytes=32 * MIB), "vllm", 0.001, {ANY_SIZE}),
+        (SMALL._replace(mode="eager"), "trtllm", 0.9, {"GPU, eager, any size"}),
+        (SMALL._replace(bytes=128 * KIB), "nccl", 3.4, {"GPU, graph, up to 128 KiB, NCCL"}),
+        (SMALL._replace(bytes=256 * KIB), "nccl", 3.4, set()),
+        (SMALL._replace(operation="rms_norm"), "trtllm", 1.1, {"GPU, fused RMSNorm, TensorRT-LLM"}),
+        (SMALL._replace(mode="host_time"), "allfold", 1.2, {"Host time of an eager GPU call"}),
+        (SMALL._replace(mode="cpu"), "gloo", 0.99, {"CPU, 1 KiB to 16 MiB, 2 ranks"}),
+        (SMALL, "allfold_tuned", 0.1, set()),
+        (SMALL, "trtllm", None, set()),
+    ],
+)
+def test_one_time_decides_only_its_targets(
+    times: Times, case: Case, name: str, time: float | None, missed: set[str]
+) -> None:
+    times[case, name] = time
+    assert {scope for scope, v in verdicts(times).items() if v.status != "met"} == missed
+
+
+def test_the_mean_is_geometric(times: Times) -> None:
+    times[SMALL, "vllm"] = 1.5 / 2**30
+    assert verdicts(times)[MEAN_AT_2].measured.startswith("mean 0.75")
+
+
+def test_a_partial_or_failed_run_meets_nothing(times: Times) -> None:
+    few = verdicts({key: time for key, time in times.items() if key[0] == SMALL})
+    assert few[MEAN_AT_2].status == "holds on 1 of 30 cases"
+    assert few["GPU, eager, any size"].status == "not measured"
+    times[SMALL, "allfold"] = "element 3 is wrong"
+    assert verdicts(times)[MEAN_AT_2].status == "not met: allfold failed"
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_merging_keeps_the_best_time_but_hides_no_error(
+    tmp_path: Path, order: Callable[..., Any]
+) -> None:
+    files = [tmp_path / "a.json", tmp_path / "b.json"]
+    for file, row in zip(files, ((5, 2, None), (4, "wrong", 3)), strict=True):
+        run = dict(zip([(SMALL, name) for name in ("nccl", "vllm", "trtllm")], row, strict=True))
+        file.write_text(json.dumps(document(run)))
+    results = parse(merge(order(files)))
+    assert results.peers(SMALL) == {"nccl": 4, "trtllm": 3}
+    assert results.errors() == ["vllm, graph, bfloat16, 2 ranks, 8 KiB: wrong"]
+
+
+def test_the_report_has_the_times_and_the_caveat(tmp_path: Path, times: Times) -> None:
+    times[SMALL, "trtllm"] = None
+    (tmp_path / "run.json").write_text(json.dumps(document(times)))
+    assert report.main([str(tmp_path / "run.json"), "--out", str(tmp_path)]) == 0
+    text = (tmp_path / "report.md").read_text()
+    assert "| 8 KiB | 0.60 (4) | 0.70 (4) | 1.00 (4) | 2.00 (4) | - | 4.00 (4) | 2.00 |" in text
+    assert "no NVLink" in text
+    assert (tmp_path / "latency.svg").exists()
+
+
+def test_the_plot_puts_a_faster_contender_lower(times: Times) -> None:
+    root = ElementTree.fromstring(plot.latency(parse(document(times))))
+    curves = [line.get("points").split() for line in root if line.get("stroke", "#ddd") != "#ddd"]
+    assert [len(curve) for curve in curves] == [17] * 15
+    empty, nccl, trtllm, vllm, ours = (float(curve[0].split(",")[1]) for curve in curves[:5])
+    assert empty > ours > trtllm > vllm > nccl
+    assert ours - vllm == pytest.approx(vllm - nccl, abs=0.2)
+
+
+def test_a_cut_file_is_named(tmp_path: Path) -> None:
+    (tmp_path / "cut.json").write_text('{"context": {}, "benchmarks": [')
+    with pytest.raises(ValueError, match=r"cut\.json"):
+        merge([tmp_path / "cut.json"])
+
+
+def test_a_moved_bundle_runs_the_cpu_suite(tmp_path: Path) -> None:
+    bundle.assemble(tmp_path / "built", PROGRAMS)
+    moved = (tmp_path / "built").rename(tmp_path / "moved")
+    flags = ["--only=cpu", "--cpu-ranks=3", "--contenders=allfold", "--sizes=4K,384K"]
+    flags += ["--variant", "small:workspace_size=1M", "--out", str(tmp_path)]
+    subprocess.run([moved / "run", *flags], check=True, timeout=120)
+    results = parse(merge([tmp_path / "results.json"]))
+    sizes = (4 * KIB, 384 * KIB)
+    assert set(results.figures) == {
+        Case("all_reduce", "cpu", t, 3, 1, s) for t in TYPES for s in sizes
+    }
+    for name in ("allfold", "allfold_small"):
+        assert all(results.time(case, name) for case in results.figures)
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--sizes=100", "'100' is not a size"),
+        ("--sizes=8K:1K", "is empty"),
+        ("--ranks=1", "--ranks takes numbers from 2"),
+        ("--types=int8", "unknown 'int8'"),
+        ("--contenders=ours", "no contender 'ours'"),
+        ("--variant=x:max_blocks", "OPTION=VALUE"),
+    ],
+)
+def test_a_bad_flag_is_named(program: Path, flag: str, message: str) -> None:
+    done = subprocess.run([program, flag], capture_output=True, text=True, timeout=60, check=False)
+    assert done.returncode == 2
+    assert message in done.stderr
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

@@ -1,0 +1,62 @@
+// What one benchmark measures, and what comes of it.
+#ifndef ALLFOLD_BENCH_CASE_H_
+#define ALLFOLD_BENCH_CASE_H_
+
+#include <allfold.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace allfold::bench {
+
+enum class Operation : uint8_t { kAllReduce, kRmsNorm };
+
+enum class Mode : uint8_t {
+  kGraph,        // Calls back to back in a CUDA graph.
+  kAfterKernel,  // In a graph, each after a kernel that writes its input. The time is the pair's.
+  kEager,        // GPU time of calls that are already queued on a stream.
+  kHostTime,     // Time that the calling thread spends in an eager call.
+  kCpu,          // Blocking calls between CPU processes.
+};
+
+struct Case {
+  Operation operation = Operation::kAllReduce;
+  Mode mode = Mode::kGraph;
+  allfold_dtype dtype = ALLFOLD_DTYPE_BFLOAT16;  // Or float32.
+  int ranks = 2;
+  size_t rows = 1;
+  size_t bytes = 0;  // Of one rank's input.
+
+  size_t count() const { return bytes / (dtype == ALLFOLD_DTYPE_FLOAT32 ? 4 : 2); }
+  size_t width() const { return count() / rows; }
+  bool captured() const { return mode == Mode::kGraph || mode == Mode::kAfterKernel; }
+};
+
+struct Result {
+  double microseconds = 0;  // For one call.
+  int blocks = 0;           // A rank's largest grid, where it is known.
+  std::string variant;      // The settings that gave this time.
+  std::string left_out;     // Why there is no time, when that is no fault.
+  std::string error;
+};
+
+std::string Name(Operation operation);
+std::string Name(Mode mode);
+std::string Name(allfold_dtype dtype);
+
+// "8K" for 8,192 bytes.
+std::string SizeName(size_t bytes);
+
+// Each item is a size ("384K") or a range that doubles ("1K:64M"). The result is sorted.
+std::vector<size_t> ParseSizes(const std::vector<std::string>& items);
+
+double Median(std::vector<double> samples);
+
+// Throws the error's message, if there is one.
+void Check(allfold_error* error);
+
+}  // namespace allfold::bench
+
+#endif  // ALLFOLD_BENCH_CASE_H_

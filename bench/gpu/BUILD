@@ -1,0 +1,50 @@
+load("//bazel:cc.bzl", "allfold_cc_binary", "allfold_cc_library")
+load("//bazel:cuda.bzl", "cuda_library")
+
+package(default_visibility = ["//bench:__subpackages__"])
+
+allfold_cc_library(
+    name = "team",
+    srcs = ["team.cc"],
+    hdrs = [
+        "contender.h",
+        "team.h",
+    ],
+    deps = [
+        "//bench:common",
+        "@allfold_cuda//:cudart",
+    ],
+)
+
+cuda_library(
+    name = "kernels",
+    srcs = ["kernels.cu"],
+    hdrs = ["kernels.h"],
+    deps = [":team"],
+)
+
+# Everything but FlashInferEntries().
+allfold_cc_library(
+    name = "harness",
+    srcs = [
+        "floors.cc",
+        "main.cc",
+        "measure.cc",
+        "measure.h",
+        "nccl.cc",
+        "ours.cc",
+        "trace.cc",
+        "trace.h",
+    ],
+    deps = [
+        ":kernels",
+        "//bench:suite",
+    ],
+    alwayslink = True,
+)
+
+allfold_cc_binary(
+    name = "gpu_bench",
+    srcs = ["no_flashinfer.cc"],
+    deps = [":harness"],
+)

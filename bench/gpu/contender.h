@@ -1,0 +1,62 @@
+// What the harness needs from anything that it times.
+#ifndef ALLFOLD_BENCH_GPU_CONTENDER_H_
+#define ALLFOLD_BENCH_GPU_CONTENDER_H_
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "bench/case.h"
+#include "bench/flags.h"
+#include "bench/gpu/team.h"
+
+namespace allfold::bench {
+
+// One way to carry out a case.
+struct Variant {
+  std::string name;
+  RankFunction call;  // Puts one call on the rank's stream, and never waits for the device.
+};
+
+// Made and destroyed while no kernel runs.
+class Contender {
+ public:
+  virtual ~Contender() = default;
+
+  // The harness tries each, and times the fastest. None means that the case cannot be resident.
+  virtual std::vector<Variant> Variants(const Case& what) = 0;
+
+  // Called on every rank's thread at once: around a capture, and after its graph is destroyed.
+  virtual void BeforeCapture(const Rank& /*rank*/) {}
+  virtual void AfterCapture(const Rank& /*rank*/) {}
+  virtual void AfterGraph(const Rank& /*rank*/) {}
+
+  // Called after a case. Throws an asynchronous error, or returns what to add to the variant's
+  // name.
+  virtual std::string Conclude() { return ""; }
+};
+
+struct Entry {
+  std::string name;
+  std::function<bool(const Case&)> serves;
+  std::function<std::unique_ptr<Contender>(Team&)> make;
+  bool reduces = true;  // The floors have no result to check.
+};
+
+// An empty kernel, and a copy of the same bytes.
+std::vector<Entry> FloorEntries();
+
+// allfold as shipped, outside a capture scope, and followed by a separate add-and-norm kernel.
+std::vector<Entry> AllfoldEntries();
+Entry AllfoldEntry(const Tuning& tuning);
+
+// Sets NCCL's environment, so call it before any thread starts.
+Entry NcclEntry(const std::string& library, bool shares_gpu);
+
+// vLLM's and TensorRT-LLM's kernels, in a build that has them.
+std::vector<Entry> FlashInferEntries();
+
+}  // namespace allfold::bench
+
+#endif  // ALLFOLD_BENCH_GPU_CONTENDER_H_
