@@ -1,4 +1,4 @@
-load("//bazel:cc.bzl", "allfold_cc_library")
+load("//bazel:cc.bzl", "allfold_cc_binary", "allfold_cc_library")
 load("//bazel:script.bzl", "script_test")
 
 package(default_visibility = [":__subpackages__"])
@@ -34,11 +34,19 @@ allfold_cc_library(
     ],
 )
 
+allfold_cc_binary(
+    name = "suite_probe",
+    testonly = True,
+    srcs = ["suite_probe.cc"],
+    deps = [":suite"],
+)
+
 script_test(
     name = "bench_test",
     size = "medium",
     src = "bench_test.py",
     data = glob(["*.py"]) + [
+        ":suite_probe",
         "//bench/cpu:cpu_bench",
         "//bench/gpu:gpu_bench",
     ],

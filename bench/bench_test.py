@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from bench import bundle, plot, report, targets
-from bench.results import KIB, MIB, Case, merge, parse
+from bench.results import KIB, MIB, Case, Figure, merge, parse
 
 PROGRAMS = [Path("bench/cpu/cpu_bench"), Path("bench/gpu/gpu_bench")]
 TYPES = {"bfloat16": 2, "float32": 4}
@@ -97,7 +97,7 @@ def test_the_mean_is_geometric(times: Times) -> None:
 
 def test_a_partial_or_failed_run_meets_nothing(times: Times) -> None:
     few = verdicts({key: time for key, time in times.items() if key[0] == SMALL})
-    assert few[MEAN_AT_2].status == "holds on 1 of 30 cases"
+    assert few[MEAN_AT_2].status == "holds; 1 of 30 cases ran"
     assert few["GPU, eager, any size"].status == "not measured"
     times[SMALL, "allfold"] = "element 3 is wrong"
     assert verdicts(times)[MEAN_AT_2].status == "not met: allfold failed"
@@ -139,6 +139,20 @@ def test_a_cut_file_is_named(tmp_path: Path) -> None:
     (tmp_path / "cut.json").write_text('{"context": {}, "benchmarks": [')
     with pytest.raises(ValueError, match=r"cut\.json"):
         merge([tmp_path / "cut.json"])
+
+
+def test_the_results_outlive_a_hang(tmp_path: Path) -> None:
+    command = ["bench/suite_probe", tmp_path / "run.json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert done.returncode == 1
+    assert "allfold 2.50  mean 2.00 worst 2.00" in done.stdout
+    assert parse(merge([tmp_path / "run.json"])).figures[SMALL] == {
+        "allfold": Figure(pytest.approx(2.5), 4, "one_shot"),
+        "slow": Figure(pytest.approx(5)),
+        "absent": Figure(None),
+        "broken": Figure(None, error="it broke"),
+        "stuck": Figure(None, error="it hung, so the cases after it did not run"),
+    }
 
 
 def test_a_moved_bundle_runs_the_cpu_suite(tmp_path: Path) -> None:

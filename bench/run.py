@@ -141,7 +141,12 @@ class _Runner:
         contenders += [f"--variant={variant}" for variant in self.flags.variant]
         for ranks in self.flags.cpu_ranks.split(","):
             launcher = f"mpirun -n {ranks} {_MPIRUN} {_SHARED_MEMORY}".split() if mpi else []
-            program = [f"{self.bundle}/bin/cpu_bench", f"--ranks={ranks}", *self.shared, *contenders]
+            program = [
+                f"{self.bundle}/bin/cpu_bench",
+                f"--ranks={ranks}",
+                *self.shared,
+                *contenders,
+            ]
             ours = self.start(f"CPU, {ranks} ranks", [*launcher, *program, "--json"])
             if ours and gloo:
                 command = [self.flags.python, "-B", "-m", "bench.gloo", ours]

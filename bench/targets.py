@@ -38,7 +38,7 @@ def _status(results: Results, cases: list[Case], compared: int, holds: bool) -> 
     if compared == 0:
         return "not measured"
     if compared < len(cases):
-        return f"{'holds' if holds else 'not met'} on {compared} of {len(cases)} cases"
+        return f"{'holds' if holds else 'not met'}; {compared} of {len(cases)} cases ran"
     return "met" if holds else "not met"
 
 
