@@ -6,6 +6,7 @@
 #include <string>
 #include <thread>
 
+#include "core/agreement.h"
 #include "core/arguments.h"
 #include "core/device/runtime.h"
 #include "core/device/stream.h"
@@ -101,6 +102,15 @@ void Communicator::RunOnGpu(Call& call, const Route& route, const Extents& exten
   eager_stream_id_ = stream_id;
 }
 
+bool Communicator::IsIdle(uintptr_t stream) const {
+  try {
+    return device::IsIdle(stream);
+  } catch (const Error& error) {
+    // A kernel faulted, so this rank's collectives will never arrive: tell the peers now.
+    throw Error(health_.Fail(Blame(rank_, error)));
+  }
+}
+
 bool Communicator::Wait(uintptr_t stream, int64_t timeout_ms) const {
   Check();
   if (device() == kCpuDevice) return true;
@@ -109,7 +119,7 @@ bool Communicator::Wait(uintptr_t stream, int64_t timeout_ms) const {
   device::CheckNotCapturing(stream);
   const Clock::time_point start = Clock::now();
   Clock::duration next_interrupt = kInterruptPeriod;
-  while (!device::IsIdle(stream)) {
+  while (!IsIdle(stream)) {
     Check();
     const Clock::duration waited = Clock::now() - start;
     if (timeout_ms >= 0 && waited / std::chrono::milliseconds(1) >= timeout_ms) return false;

@@ -93,6 +93,7 @@ class Communicator {
 
   void Poll() const;
   void CheckRunning() const;
+  bool IsIdle(uintptr_t stream) const;
   void RunOnGpu(Call& call, const Route& route, const Extents& extents);
   void CheckNoScope(const char* doing) const;
   // Applies a collective step to each back end. Its failure is the communicator's, since the
