@@ -59,12 +59,13 @@ std::string ProcessName() {
 Placement FindPlacement(const Settings& settings) {
   const bool on_gpu = settings.device != kCpuDevice;
   const std::string kernel = KernelName();
-  const std::string host_id =
-      settings.host_id.empty() && on_gpu ? ReadVariable("NCCL_HOSTID") : settings.host_id;
+  const std::string nccl_host_id = on_gpu ? ReadVariable("NCCL_HOSTID") : "";
+  const std::string& host_id = settings.host_id.empty() ? nccl_host_id : settings.host_id;
   Placement placement = {.machine = Digest(host_id.empty() ? kernel : host_id),
                          .process = Digest(ProcessName() + " on " + kernel)};
   if (on_gpu) {
     const device::Description gpu = device::Describe(settings.device);
+    placement.nccl_host = nccl_host_id.empty() ? placement.machine : Digest(nccl_host_id);
     placement.gpu = gpu.uuid;
     placement.multiprocessors = gpu.multiprocessors;
   }

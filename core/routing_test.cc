@@ -96,6 +96,7 @@ struct Site {
   BackendChoice backend = BackendChoice::kAuto;
   uint8_t second_machine = 0;
   uint8_t second_gpu = 1;
+  uint8_t second_nccl_host = second_machine;
   int second_nccl = 22803;
   bool peer_access = true;
   bool second_has_memory = true;
@@ -129,7 +130,10 @@ std::string StartAt(const Site& site, bootstrap::TestRank& self) {
   settings.device = 0;
   settings.backend = site.backend;
   settings.native_max_size = kMiB;
-  Topology topology = {.ranks = {{}, {.machine = {site.second_machine}, .gpu = {site.second_gpu}}}};
+  Topology topology = {.ranks = {{},
+                                 {.machine = {site.second_machine},
+                                  .gpu = {site.second_gpu},
+                                  .nccl_host = {site.second_nccl_host}}}};
   const Providers providers = {[&](BackendKind kind, const BackendContext& context) {
                                  return std::make_unique<FakeBackend>(kind, site, context.channel);
                                },
@@ -168,6 +172,7 @@ TEST(Startup, StartsWhatRoutingCanChoose) {
   ExpectBackends({.backend = BackendChoice::kNative}, "cuda;cuda;");
   ExpectBackends({.backend = BackendChoice::kNccl}, "nccl;nccl;");
   ExpectBackends({.second_machine = 1, .second_gpu = 0}, "nccl;nccl;");
+  ExpectBackends({.second_gpu = 0, .second_nccl_host = 1}, "cuda;nccl;");
   ExpectBackends({.peer_access = false}, "nccl;nccl;");
 }
 

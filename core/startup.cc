@@ -32,7 +32,7 @@ std::optional<std::string> FindNcclObstacle(const BackendContext& context, Topol
   std::map<std::pair<Identity, Identity>, size_t> users;
   for (size_t rank = 0; rank < topology.ranks.size(); ++rank) {
     const Placement& placement = topology.ranks[rank];
-    const auto [user, first] = users.emplace(std::pair(placement.machine, placement.gpu), rank);
+    const auto [user, first] = users.emplace(std::pair(placement.nccl_host, placement.gpu), rank);
     if (first) continue;
     return "ranks " + std::to_string(user->second) + " and " + std::to_string(rank) +
            " share a GPU, and NCCL needs one for each rank";

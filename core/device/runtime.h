@@ -20,9 +20,7 @@ inline void Check(cudaError_t status, const char* doing) {
   if (status != cudaSuccess) Throw(status, doing);
 }
 
-inline cudaStream_t AsStream(uintptr_t stream) {
-  return reinterpret_cast<cudaStream_t>(stream);
-}
+inline cudaStream_t AsStream(uintptr_t stream) { return reinterpret_cast<cudaStream_t>(stream); }
 
 // The device of the thread's context, or 0 if it has none.
 int Current();
