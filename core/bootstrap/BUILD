@@ -82,6 +82,11 @@ allfold_cc_test(
         "fuzz.h",
         "join_test.cc",
     ],
+    # These tests mostly wait, and optimising them takes longer than running them.
+    copts = [
+        "-O0",
+        "-U_FORTIFY_SOURCE",
+    ],
     tags = ["sanitize"],
     deps = [
         ":bootstrap",

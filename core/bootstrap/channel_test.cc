@@ -44,9 +44,10 @@ INSTANTIATE_TEST_SUITE_P(, ChannelTest, Transports(), TransportName);
 
 std::string Payload(int seed, size_t size) {
   std::mt19937 random(seed);
-  std::string bytes(size, '\0');
+  std::string bytes(1021, '\0');  // A prime period, which no buffer's size is a multiple of.
   for (char& byte : bytes) byte = static_cast<char>(random());
-  return bytes;
+  while (bytes.size() < size) bytes += bytes;
+  return bytes.substr(0, size);
 }
 
 Ranks Without(int absent, int size) {

@@ -141,21 +141,25 @@ class Visitor {
   // Dials all endpoints at once, as some may never answer. False if none let it in by `limit`.
   bool Connect(const std::vector<Endpoint>& endpoints, Clock::time_point limit) {
     std::vector<std::optional<Dial>> dials(endpoints.size());
-    milliseconds pause(1);
+    // The pauses grow with the ranks, so that all together dial at a rate that a host can bear.
+    const auto crowd = std::ssize(meeting_.members);
+    milliseconds pause(1 + crowd / 16);
     Clock::time_point next_attempt;
     do {
       CheckWait(options_, meeting_.rank);
-      const bool due = Clock::now() >= next_attempt;
-      if (due) {
-        pause = std::min(2 * pause, kSlice);
+      if (Clock::now() >= next_attempt) {
+        pause = std::min(2 * pause, kSlice + milliseconds(crowd));
         next_attempt = Clock::now() + pause;
+        for (size_t i = 0; i < dials.size(); ++i) {
+          if (!dials[i]) dials[i].emplace(endpoints[i], meeting_.credentials);
+        }
       }
       Poller poller;
-      for (size_t i = 0; i < dials.size(); ++i) {
-        if (due && !dials[i]) dials[i].emplace(endpoints[i], meeting_.credentials);
-        if (std::optional<Dial>& dial = dials[i]) dial->link().Watch(poller);
+      for (std::optional<Dial>& dial : dials) {
+        if (dial) dial->link().Watch(poller);
       }
-      poller.Wait(pause);
+      poller.Wait(std::clamp(std::chrono::ceil<milliseconds>(next_attempt - Clock::now()),
+                             milliseconds(0), SliceFor(options_)));
       for (size_t i = 0; i < dials.size(); ++i) {
         if (Advance(dials[i], endpoints[i], poller)) return true;
       }
@@ -216,7 +220,7 @@ class Visitor {
       expired = Clock::now() >= limit;
       Poller poller;
       link_.Watch(poller);
-      poller.Wait(kSlice);
+      poller.Wait(SliceFor(options_));
       link_.Pump(poller);
     }
   }

@@ -172,7 +172,7 @@ void Star::Await(std::unique_lock<std::mutex>& lock, std::string_view topic,
       lock.lock();
       if (result_.has_value() != had_result) continue;
     }
-    changed_.wait_until(lock, std::min(deadline, Clock::now() + kSlice));
+    changed_.wait_until(lock, std::min(deadline, Clock::now() + SliceFor(options_)));
   }
 }
 

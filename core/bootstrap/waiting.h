@@ -28,6 +28,11 @@ inline int64_t NanosecondsUntil(Clock::time_point deadline) {
   return std::chrono::nanoseconds(deadline - Clock::now()).count();
 }
 
+// How long a blocked caller may sleep. Hundreds of ranks that wake for nothing starve rank 0.
+inline std::chrono::milliseconds SliceFor(const ChannelOptions& options) {
+  return options.interrupted ? kSlice : 8 * kSlice;
+}
+
 // Throws if `rank` has a reason to stop waiting.
 inline void CheckWait(const ChannelOptions& options, int rank) {
   options.health->Check();
