@@ -74,6 +74,7 @@ allfold_cc_library(
     deps = [
         ":backend",
         ":base",
+        "//core/cuda",
         "//core/host",
         "//core/nccl",
     ],

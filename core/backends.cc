@@ -1,5 +1,6 @@
 #include "core/backends.h"
 
+#include "core/cuda/backend.h"
 #include "core/error.h"
 #include "core/host/backend.h"
 
@@ -10,6 +11,7 @@ std::unique_ptr<Backend> MakeBackend(BackendKind kind, const BackendContext& con
     case BackendKind::kHost:
       return host::MakeBackend(context);
     case BackendKind::kCuda:
+      return cuda::MakeBackend(context);
     case BackendKind::kNccl:
       break;
   }

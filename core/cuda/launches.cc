@@ -1,0 +1,60 @@
+#include "core/cuda/launches.h"
+
+namespace allfold::cuda {
+namespace {
+
+gpu::Kernel AllReduceKernel(Algorithm algorithm) {
+  if (algorithm == Algorithm::kOneShot) return gpu::Kernel::kOneShot;
+  return algorithm == Algorithm::kTwoShot ? gpu::Kernel::kTwoShot : gpu::Kernel::kChunked;
+}
+
+}  // namespace
+
+gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args) {
+  const Shape& shape = call.shape;
+  const Signature signature = Sign(shape);
+  args.signature = {signature.kind, signature.count};
+  args.input = static_cast<const char*>(call.input);
+  args.output = static_cast<char*>(call.output);
+  args.bytes = shape.count * SizeOf(shape.dtype);
+  args.row_bytes = shape.columns * SizeOf(shape.dtype);
+  args.dtype = shape.dtype;
+  args.op = shape.op;
+  args.eager = !call.captured;
+  args.root = -1;
+  // A peer picks its kernel by the alignment of its own buffers, and would use it on these.
+  if ((reinterpret_cast<uintptr_t>(call.input) | reinterpret_cast<uintptr_t>(call.output)) %
+          sizeof(gpu::Vec) !=
+      0) {
+    args.input_region = args.output_region = {};
+  }
+  if (args.bytes == 0) return gpu::Kernel::kCopy;
+
+  switch (shape.collective) {
+    case Collective::kAllReduce:
+      return AllReduceKernel(algorithm);
+    case Collective::kAllReduceRmsNorm:
+      args.residual = static_cast<const char*>(call.residual);
+      args.weight = static_cast<const char*>(call.weight);
+      args.residual_output = static_cast<char*>(call.residual_output);
+      args.epsilon = call.epsilon;
+      return algorithm == Algorithm::kOneShot && gpu::FitsOneShotRmsNorm(args)
+                 ? gpu::Kernel::kOneShotRmsNorm
+                 : AllReduceKernel(algorithm);
+    case Collective::kReduceScatter:
+      args.input_stride = args.bytes;
+      return gpu::Kernel::kReduceScatter;
+    case Collective::kAllToAllTranspose:
+      args.bytes /= args.world;
+      args.input_stride = args.bytes;
+      return gpu::Kernel::kCopy;
+    case Collective::kBroadcast:
+      args.root = shape.root;
+      [[fallthrough]];
+    default:
+      args.row_bytes = args.bytes;
+      return gpu::Kernel::kCopy;
+  }
+}
+
+}  // namespace allfold::cuda

@@ -1,0 +1,54 @@
+load("//bazel:cc.bzl", "allfold_cc_library")
+load("//bazel:cuda.bzl", "cuda_library")
+
+# The protocols, as code for both the GPU and the simulator.
+allfold_cc_library(
+    name = "protocols",
+    srcs = ["plan.cc"],
+    hdrs = [
+        "case.h",
+        "chunked.h",
+        "exchange.h",
+        "fold.h",
+        "lane.h",
+        "layout.h",
+        "machine.h",
+        "mailbox.h",
+        "one_shot.h",
+        "plan.h",
+        "push.h",
+        "rms_norm.h",
+        "select.h",
+        "span.h",
+        "tile.h",
+        "two_shot.h",
+        "watchdog.h",
+    ],
+    visibility = [
+        ":__subpackages__",
+        "//core/cuda:__pkg__",
+    ],
+    deps = ["//kernels:types"],
+)
+
+cuda_library(
+    name = "cuda",
+    srcs = [
+        "chunked.cu",
+        "control.cu",
+        "entry.cuh",
+        "exchange.cu",
+        "launch.cu",
+        "local.cu",
+        "one_shot.cu",
+        "ptx.cuh",
+        "rms_norm.cu",
+        "two_shot.cu",
+    ],
+    hdrs = [
+        "launch.h",
+        "local.h",
+    ],
+    visibility = ["//core:__subpackages__"],
+    deps = [":protocols"],
+)

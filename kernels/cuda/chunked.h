@@ -1,0 +1,207 @@
+// Two-shot all-reduce for large messages, ordered by barriers so that no data is polled or emptied.
+//
+// Each rank's header says where its buffers are, if the peers have them mapped. All ranks see the
+// same answers, so all take the same one of two ways, and a graph gains or loses the first way
+// without being captured again.
+//
+// Direct. Rank r reads shard r of every input and writes it to every output. The headers show that
+// the peers' earlier kernels have finished; a barrier at the end, that no one still touches this
+// rank's buffers. Only one thread in the world touches an index, so the output may be the input.
+//
+// Staged. Chunks pass through a pipeline with a barrier after each step. In step s a block
+//   - stores the shards of chunk s into the peers' staging buffer s % 2,
+//   - reduces its shard of chunk s - 1, and leaves the result in its own place in that buffer,
+//   - reads the peers' results for chunk s - 2.
+// A place is written in one step, read in the next and written again in the one after. Across calls
+// the same holds: the last reduction precedes the last barrier, and the first result follows the
+// first barrier of the next call. So step 0 need not wait for the headers.
+#ifndef ALLFOLD_KERNELS_CUDA_CHUNKED_H_
+#define ALLFOLD_KERNELS_CUDA_CHUNKED_H_
+
+#include <cstdint>
+
+#include "kernels/cuda/case.h"
+#include "kernels/cuda/lane.h"
+#include "kernels/cuda/span.h"
+#include "kernels/cuda/tile.h"
+
+namespace allfold::gpu {
+
+template <typename Case>
+class Chunked {
+ public:
+  static constexpr uint32_t kWorkers = Case::kWorkers;
+
+  static ALLFOLD_DEVICE void Run(const Args& args, Shared& shared) {
+    Lane lane(args, shared, Case::World(args));
+    const Chunked self(args, lane);
+    const bool direct = self.Negotiate(shared);
+    if (direct) {
+      self.Direct(shared);
+    } else {
+      self.Staged(shared);
+    }
+    lane.Leave([&] {
+      if (direct) lane.Withdraw();
+      PoisonTiles<Case::kWhole>(args, lane.world());
+    });
+  }
+
+ private:
+  using Buffer = Span<Case::kWhole>;
+  static constexpr int kSlots = Case::kSlots;
+  static constexpr int kBatch = Case::kBatch;
+
+  ALLFOLD_DEVICE Chunked(const Args& args, Lane& lane) : args_(args), lane_(lane) {}
+
+  // Enters the lane. Returns whether every rank, this one included, offered both its buffers.
+  ALLFOLD_DEVICE bool Negotiate(Shared& shared) const {
+    const bool takes_part = ThreadIndex() < static_cast<uint32_t>(lane_.world());
+    const int rank = lane_.RankAt(static_cast<int>(ThreadIndex()));
+    Vec offered{};
+    if (takes_part) {
+      offered = {AddressFor(args_.input_region, rank), AddressFor(args_.output_region, rank)};
+    }
+    lane_.Enter([&] { lane_.SendBuffers(offered); });
+    bool refused = false;
+    if (takes_part) {
+      const Vec buffers = lane_.is_speaker() ? lane_.AwaitBuffers() : offered;
+      refused = offered.lo == 0 || offered.hi == 0 || buffers.lo == 0 || buffers.hi == 0;
+      shared.inputs[rank] = BitCast<const char*>(buffers.lo);
+      shared.outputs[ThreadIndex()] = BitCast<char*>(buffers.hi);
+    }
+    if (args_.input_region.key == 0 || args_.output_region.key == 0) return false;
+    return !SyncAny(refused || !lane_.ok());
+  }
+
+  ALLFOLD_DEVICE uint64_t AddressFor(const RegionRef& ref, int rank) const {
+    if (ref.key == 0) return 0;
+    const Region& region = args_.state->regions[ref.index];
+    const uint64_t address = region.addresses[rank] + ref.offset;
+    return region.key == ref.key ? address : 0;
+  }
+
+  ALLFOLD_DEVICE void Direct(const Shared& shared) const {
+    ALLFOLD_NO_UNROLL
+    for (uint32_t round = 0; round < args_.rounds; ++round) {
+      const Shard shard = OwnShard(round);
+      Reduce(
+          shard, [&](int rank, uint32_t i) { return Of(shared.inputs[rank], shard).Get(i); },
+          [&](uint32_t i, Vec result) {
+            ALLFOLD_UNROLL
+            for (int distance = 0; distance < kSlots; ++distance) {
+              if (distance < lane_.world()) Of(shared.outputs[distance], shard).Set(i, result);
+            }
+          });
+    }
+    if (lane_.Barrier() && BlockIndex() == 0 && ThreadIndex() == 0) {
+      FetchAdd(&args_.state->progress.direct_calls, 1);
+    }
+  }
+
+  ALLFOLD_DEVICE void Staged(const Shared& shared) const {
+    if (shared.barred != 0) return;
+    ALLFOLD_NO_UNROLL
+    for (uint32_t step = 0;; ++step) {
+      if (step < args_.rounds) Scatter(step);
+      if (step >= 1 && step <= args_.rounds) ReduceStaged(step - 1);
+      if (step >= 2) Gather(step - 2);
+      if (step > args_.rounds || !lane_.Barrier()) return;
+    }
+  }
+
+  ALLFOLD_DEVICE void Scatter(uint32_t round) const {
+    const Tile tile(args_, round, lane_.world());
+    const Buffer input = Buffer(args_.input, args_.bytes).From(tile.first);
+    CopyPeersShards(
+        tile, [&](int, uint32_t, uint32_t at) { return input.Get(at); },
+        [&](int distance, uint32_t i, uint32_t, Vec value) {
+          Store(Staging(distance, round, args_.rank, i), value);
+        });
+  }
+
+  ALLFOLD_DEVICE void ReduceStaged(uint32_t round) const {
+    const Shard shard = OwnShard(round);
+    Reduce(
+        shard,
+        [&](int rank, uint32_t i) {
+          return rank == args_.rank ? Of(args_.input, shard).Get(i)
+                                    : Load(Staging(0, round, rank, i));
+        },
+        [&](uint32_t i, Vec result) {
+          Store(Staging(0, round, args_.rank, i), result);
+          Of(args_.output, shard).Set(i, result);
+        });
+  }
+
+  ALLFOLD_DEVICE void Gather(uint32_t round) const {
+    const Tile tile(args_, round, lane_.world());
+    const Buffer output = Buffer(args_.output, args_.bytes).From(tile.first);
+    CopyPeersShards(
+        tile,
+        [&](int distance, uint32_t i, uint32_t) {
+          return Load(Staging(distance, round, lane_.RankAt(distance), i));
+        },
+        [&](int, uint32_t, uint32_t at, Vec value) { output.Set(at, value); });
+  }
+
+  // The functions get the peer's distance, the index in its shard and the index in the tile.
+  template <typename Get, typename Set>
+  ALLFOLD_DEVICE void CopyPeersShards(const Tile& tile, Get get, Set set) const {
+    ForEachBatch<Case>(args_.piece, [&](uint32_t index) {
+      Vec values[kBatch][kSlots];
+      ForPeersShards<Case>(args_, lane_, tile, index,
+                           [&](int k, int distance, uint32_t i, uint32_t at) {
+                             values[k][distance] = get(distance, i, at);
+                           });
+      ForPeersShards<Case>(args_, lane_, tile, index,
+                           [&](int k, int distance, uint32_t i, uint32_t at) {
+                             set(distance, i, at, values[k][distance]);
+                           });
+      return true;
+    });
+  }
+
+  struct Shard {
+    uint64_t first;
+    uint32_t vectors;
+  };
+  ALLFOLD_DEVICE Shard OwnShard(uint32_t round) const {
+    const Tile tile(args_, round, lane_.world());
+    return {tile.first + uint64_t{args_.piece} * args_.rank,
+            tile.VectorsOfShard(args_, args_.rank)};
+  }
+  ALLFOLD_DEVICE Buffer Of(const char* buffer, const Shard& shard) const {
+    return Buffer(buffer, args_.bytes).From(shard.first);
+  }
+
+  template <typename Get, typename Set>
+  ALLFOLD_DEVICE void Reduce(const Shard& shard, Get get, Set set) const {
+    ForEachBatch<Case>(shard.vectors, [&](uint32_t index) {
+      Vec values[kBatch][kSlots] = {};
+      ForBatch<Case>(index, shard.vectors, [&](int k, uint32_t i) {
+        ALLFOLD_UNROLL
+        for (int rank = 0; rank < kSlots; ++rank) {
+          if (rank < lane_.world()) values[k][rank] = get(rank, i);
+        }
+      });
+      ForBatch<Case>(index, shard.vectors,
+                     [&](int k, uint32_t i) { set(i, Case::Reduce(values[k], args_)); });
+      return true;
+    });
+  }
+
+  // A vector of the place that `writer` has in a round's staging buffer, `distance` ranks on.
+  ALLFOLD_DEVICE Vec* Staging(int distance, uint32_t round, int writer, uint32_t index) const {
+    const uint32_t place =
+        (round % 2 * lane_.world() + writer) * args_.layout.stage_vectors + index;
+    return lane_.At<Vec>(distance, args_.layout.staging_offset + place * uint32_t{sizeof(Vec)});
+  }
+
+  const Args& args_;
+  Lane& lane_;
+};
+
+}  // namespace allfold::gpu
+
+#endif  // ALLFOLD_KERNELS_CUDA_CHUNKED_H_

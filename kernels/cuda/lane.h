@@ -1,0 +1,203 @@
+// One call on one lane: what every collective kernel does besides moving data.
+//
+// Tickets. A block takes its lane's next ticket before it lets the next kernel start, so tickets
+// follow stream order. The host closes a lane with an atomic on the same word: a block either got
+// in before, and is waited for, or sees the closed bit and keeps off the workspace.
+//
+// Headers. Once the previous kernel has finished, a block sends each peer a header, and it does not
+// finish before it has each peer's. So when a lane starts call n + 2, every peer has started n + 1
+// and therefore finished n: anything indexed by the ticket's parity is free again. A header's slot
+// holds call n - 2 until call n arrives, so a short tag tells them apart for ever. Each 8-byte word
+// carries the tag, as no wider access is atomic. Every algorithm starts with the same header in the
+// same place, so ranks that disagree on the call always find out.
+//
+// The one thing taken on trust, as CUDA's own stream order does, is that a kernel's writes are
+// performed at system scope by the time the next kernel on that GPU passes its dependency wait.
+//
+// Barriers order accesses within a kernel, by release and acquire at system scope. A peer is at
+// most one barrier ahead, so a flag is compared for equality with two values and may wrap.
+//
+// Failure. A thread that gives up sends nothing more, but still attends its block's barriers.
+#ifndef ALLFOLD_KERNELS_CUDA_LANE_H_
+#define ALLFOLD_KERNELS_CUDA_LANE_H_
+
+#include <cstdint>
+
+#include "kernels/cuda/layout.h"
+#include "kernels/cuda/machine.h"
+#include "kernels/cuda/watchdog.h"
+
+namespace allfold::gpu {
+
+// Thread 0 keeps the ticket, and thread d speaks to the peer d ranks on.
+class Lane {
+ public:
+  // Returns once the input may be read. Loads issued before Enter overlap the ticket's latency.
+  ALLFOLD_DEVICE Lane(const Args& args, Shared& shared, int world)
+      : args_(args), shared_(shared), world_(world) {
+    if (ThreadIndex() == 0) shared_.ticket = FetchAdd(&state().ticket, kTicketStep);
+    WaitForPreviousKernel();
+  }
+
+  // Joins the block, and has the speakers swap headers while the workers go on.
+  ALLFOLD_DEVICE void Enter() {
+    Enter([] {});
+  }
+
+  // The speakers run `also_send` before they wait.
+  template <typename Send>
+  ALLFOLD_DEVICE void Enter(Send also_send) {
+    if (ThreadIndex() == 0) {
+      // Not before the dependency wait: at most two kernels of a stream are then resident, and
+      // ranks that share a GPU cannot crowd each other out.
+      AllowNextKernel();
+      shared_.barred = LoadRelaxed(&progress().failed) | (shared_.ticket & kTicketClosed);
+    }
+    Sync();
+    AllowNextKernel();
+    ticket_ = shared_.ticket;
+    ok_ = shared_.barred == 0;
+    if (ok_ && is_speaker()) {
+      StoreRelaxed(&outgoing().signature, Tagged(args_.signature));
+      also_send();
+      AwaitHeader();
+    }
+  }
+
+  ALLFOLD_DEVICE bool ok() const { return ok_; }
+  ALLFOLD_DEVICE int world() const { return world_; }
+  ALLFOLD_DEVICE int rank() const { return args_.rank; }
+  ALLFOLD_DEVICE uint32_t parity() const { return ticket_ / kTicketStep % 2; }
+  ALLFOLD_DEVICE bool is_speaker() const { return ThreadIndex() - 1 < world_ - 1U; }
+
+  // The rank `distance` on from this one. Stores go round in this order, to use different links.
+  ALLFOLD_DEVICE int RankAt(int distance) const {
+    const int other = rank() + distance;
+    return other < world_ ? other : other - world_;
+  }
+
+  // A place in this lane of that rank's workspace.
+  template <typename T>
+  ALLFOLD_DEVICE T* At(int distance, uint32_t offset) const {
+    const uint32_t place = BlockIndex() * args_.layout.lane_bytes + offset;
+    return reinterpret_cast<T*>(args_.workspaces[distance] + place);
+  }
+
+  // The second half of the header, for speakers of kernels that use it. Not every call writes its
+  // slot, so the tag would not do: the receiver also empties it.
+  ALLFOLD_DEVICE void SendBuffers(Vec addresses) const {
+    StoreRelaxed(&outgoing().buffers, Tagged(addresses));
+  }
+  // Afterwards the peer's buffers may be accessed, as its earlier kernels left them.
+  ALLFOLD_DEVICE Vec AwaitBuffers() {
+    for (Watchdog watchdog; ok_; KeepWaiting(watchdog, speaks_to())) {
+      const Vec words = {LoadRelaxed(&incoming().buffers).lo, LoadAcquire(&incoming().buffers.hi)};
+      if (!HasTag(words)) continue;
+      StoreRelaxed(&incoming().buffers, {kEmpty, kEmpty});
+      return Untagged(words);
+    }
+    return {};
+  }
+
+  // Whether the whole block is still well.
+  ALLFOLD_DEVICE bool Agree() { return ok_ = !SyncAny(!ok_); }
+
+  // What any rank's block did before it happens before what any does after. False on failure.
+  ALLFOLD_DEVICE bool Barrier() {
+    const uint32_t number = is_speaker() ? FetchAdd(&state().barriers[ThreadIndex()], 1) : 0;
+    if (!Agree()) return false;
+    if (is_speaker()) {
+      StoreRelease(&peers_control().flags[rank()], number);
+      for (Watchdog watchdog; ok_; KeepWaiting(watchdog, speaks_to())) {
+        const uint64_t flag = LoadAcquire(&own_control().flags[speaks_to()]);
+        if (flag == number || flag == static_cast<uint32_t>(number + 1)) break;
+      }
+    }
+    return Agree();
+  }
+
+  // Takes back this lane's part in a barrier, before it overwrites what peers may still be reading.
+  // A peer that sees the overwritten data then cannot pass that barrier and report success.
+  ALLFOLD_DEVICE void Withdraw() const {
+    if (is_speaker()) {
+      StoreRelaxed(&peers_control().flags[rank()], kEmpty);
+      Fence();
+    }
+    Sync();
+  }
+
+  // Call after each poll that found something missing; missing() says from which rank.
+  template <typename Missing>
+  ALLFOLD_DEVICE bool KeepWaitingFor(Watchdog& watchdog, Missing missing) {
+    if (watchdog.IsDue() && watchdog.GivesUp(args_, missing(), Watchdog::kBlameDelay)) ok_ = false;
+    return ok_;
+  }
+  ALLFOLD_DEVICE bool KeepWaiting(Watchdog& watchdog, int missing) {
+    return KeepWaitingFor(watchdog, [&] { return missing; });
+  }
+
+  // Ends the call. If it failed, the whole block first runs `poison`.
+  template <typename Poison>
+  ALLFOLD_DEVICE void Leave(Poison poison) {
+    if (!Agree()) {
+      poison();
+      Sync();
+    }
+    if (ThreadIndex() != 0) return;
+    if ((ticket_ & kTicketClosed) == 0) {
+      StoreRelaxed(&state().left, ticket_ + kTicketStep);
+    } else {
+      StoreRelaxed(&args_.status->closed_replays, 1);
+    }
+    if (args_.eager) IncrementRelease(&progress().eager_blocks);
+  }
+
+ private:
+  static constexpr int kTagShift = 56;
+
+  ALLFOLD_DEVICE int speaks_to() const { return RankAt(static_cast<int>(ThreadIndex())); }
+  ALLFOLD_DEVICE Progress& progress() const { return args_.state->progress; }
+  ALLFOLD_DEVICE LaneState& state() const { return progress().lanes[BlockIndex()]; }
+  ALLFOLD_DEVICE LaneControl& own_control() const { return *At<LaneControl>(0, 0); }
+  ALLFOLD_DEVICE LaneControl& peers_control() const {
+    return *At<LaneControl>(static_cast<int>(ThreadIndex()), 0);
+  }
+  ALLFOLD_DEVICE Header& outgoing() const { return peers_control().headers[parity()][rank()]; }
+  ALLFOLD_DEVICE Header& incoming() const { return own_control().headers[parity()][speaks_to()]; }
+
+  // An open ticket is even, so a tag is never the top byte of kEmpty.
+  ALLFOLD_DEVICE uint64_t tag() const { return ticket_ & 0xff; }
+  ALLFOLD_DEVICE Vec Tagged(Vec words) const {
+    return {words.lo | tag() << kTagShift, words.hi | tag() << kTagShift};
+  }
+  ALLFOLD_DEVICE Vec Untagged(Vec words) const {
+    return {words.lo ^ tag() << kTagShift, words.hi ^ tag() << kTagShift};
+  }
+  ALLFOLD_DEVICE bool HasTag(Vec words) const {
+    return words.lo >> kTagShift == tag() && words.hi >> kTagShift == tag();
+  }
+
+  ALLFOLD_DEVICE void AwaitHeader() {
+    const Vec expected = Tagged(args_.signature);
+    for (Watchdog watchdog; ok_;) {
+      const Vec header = LoadRelaxed(&incoming().signature);
+      if (header.lo == expected.lo && header.hi == expected.hi) return;
+      if (HasTag(header)) {
+        ReportFault(args_, Fault::kMismatch, speaks_to(), Untagged(header));
+        ok_ = false;
+      } else if (watchdog.IsDue() && watchdog.GivesUp(args_, speaks_to(), 0)) {
+        ok_ = false;
+      }
+    }
+  }
+
+  const Args& args_;
+  Shared& shared_;
+  int world_;
+  uint32_t ticket_ = 0;
+  bool ok_ = true;
+};
+
+}  // namespace allfold::gpu
+
+#endif  // ALLFOLD_KERNELS_CUDA_LANE_H_

@@ -1,0 +1,164 @@
+// The memory that the kernels work on.
+//
+// A rank's workspace is cut into lanes. Block b of a kernel uses lane b and talks only to block b
+// of its peers, so the lanes are independent and nothing is ever counted across a grid. Each rank
+// maps all the workspaces, at addresses that stay the same across a restart.
+#ifndef ALLFOLD_KERNELS_CUDA_LAYOUT_H_
+#define ALLFOLD_KERNELS_CUDA_LAYOUT_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/types.h"
+
+namespace allfold::gpu {
+
+inline constexpr int kMaxRanks = 8;
+inline constexpr int kMaxLanes = 128;
+inline constexpr int kWarpSize = 32;
+inline constexpr int kMaxRegions = 512;
+
+// A block is one warp that speaks for the lane, and then workers that move the data. Two blocks
+// must fit a multiprocessor, so a kernel that wants many registers has fewer workers.
+inline constexpr uint32_t kManyWorkers = 512;
+inline constexpr uint32_t kFewWorkers = 256;
+
+// The unit in which data moves. Only each half is atomic.
+struct alignas(16) Vec {
+  uint64_t lo;
+  uint64_t hi;
+};
+
+// A new workspace has every bit set, which each protocol reads as "nothing has arrived".
+inline constexpr uint64_t kEmpty = ~uint64_t{0};
+
+// What a lane tells each peer when a call starts. Every word has the call's tag in its top byte.
+struct Header {
+  Vec signature;
+  Vec buffers;  // The sender's input and output in the receiver's address space, or zeros.
+};
+
+// The start of a lane. Arrays are indexed by the sender.
+struct alignas(1024) LaneControl {
+  Header headers[2][kMaxRanks];  // By the parity of the lane's call.
+  uint64_t flags[kMaxRanks];     // The number of the sender's latest barrier.
+  uint64_t stamps[kMaxRanks];    // For the data check at start-up.
+};
+
+// The rest of a lane, with W ranks:
+//   mailbox  [2 parities][slot_vectors / 32][W senders][32] Vec
+//   escapes  a byte for each of those
+//   staging  [2 buffers][W ranks][stage_vectors] Vec
+struct Layout {
+  uint32_t lanes;
+  uint32_t lane_bytes;
+  uint32_t slot_vectors;
+  uint32_t stage_vectors;
+  uint32_t escapes_offset;
+  uint32_t staging_offset;
+};
+inline constexpr uint32_t kMailboxOffset = sizeof(LaneControl);
+
+// A ticket counts a lane's calls in steps of two. Its lowest bit bars them from the workspace.
+inline constexpr uint32_t kTicketClosed = 1;
+inline constexpr uint32_t kTicketStep = 2;
+
+struct alignas(32) LaneState {
+  uint32_t ticket;               // The next call's.
+  uint32_t left;                 // The ticket after that of the last call to finish.
+  uint32_t closed_at;            // What `ticket` was when the lane was closed.
+  uint32_t barriers[kMaxRanks];  // The number of the next barrier, counted for each peer.
+};
+
+// An allocation of this rank that all peers have mapped.
+struct Region {
+  uint64_t key;                   // Names the allocation; 0 while the entry is not in use.
+  uint64_t addresses[kMaxRanks];  // Its base, as each rank sees it.
+};
+
+// The part of State that the host reads back.
+struct Progress {
+  alignas(128) uint32_t failed;
+  alignas(128) uint32_t eager_blocks;  // How many blocks of eager calls have finished.
+  uint64_t direct_calls;
+  LaneState lanes[kMaxLanes];
+};
+
+// All that changes from call to call, since a graph freezes a kernel's arguments. It is private
+// device memory that outlives the workspace and every graph that refers to it.
+struct State {
+  Progress progress;
+  Region regions[kMaxRegions];
+};
+
+enum class Fault : uint8_t { kNone, kTimeout, kMismatch };
+
+// Mapped host memory, through which the host and the kernels tell each other of failure.
+struct Status {
+  uint32_t abort;           // Set by the host.
+  uint32_t closed_replays;  // Set by a kernel that found its lane closed.
+  uint32_t fault;           // The first Fault, written after the fields below.
+  uint32_t peer;
+  Vec own_signature;
+  Vec peer_signature;
+};
+
+// A buffer as a place in a Region. It counts only while that entry has this key.
+struct RegionRef {
+  uint64_t key;
+  uint64_t offset;
+  uint32_t index;
+};
+
+// Kernels count time in ticks of 2^20 ns, about a millisecond, and wait for at most 13 days.
+inline constexpr int kTickShift = 20;
+inline constexpr uint32_t kMaxTimeoutTicks = uint32_t{1} << 30;
+
+// The argument of every collective kernel.
+struct Args {
+  // The communicator.
+  char* workspaces[kMaxRanks];  // This rank's, then the next rank's, and so on round.
+  State* state;
+  Status* status;
+  uint32_t timeout_ticks;
+  Layout layout;
+  int32_t rank;
+  int32_t world;
+
+  // The call. In each of `rounds`, a lane handles `piece` vectors of each shard.
+  Vec signature;
+  const char* input;
+  char* output;
+  uint64_t bytes;  // Of the whole message, or of one rank's part of it where it has parts.
+  uint32_t piece;
+  uint32_t rounds;
+  DType dtype;
+  ReduceOp op;
+  bool eager;
+
+  int32_t root;  // The only rank that sends, or -1.
+  uint64_t
+      input_stride;  // From the input for one peer to that for the next; 0 if all get the same.
+  uint64_t row_bytes;
+
+  const char* residual;
+  const char* weight;
+  char* residual_output;
+  float epsilon;
+
+  RegionRef input_region;
+  RegionRef output_region;
+};
+
+// A block's shared memory.
+struct Shared {
+  alignas(8) uint32_t ticket;
+  uint32_t barred;                // Not zero if the lane is closed or the communicator has failed.
+  const char* inputs[kMaxRanks];  // By rank.
+  char* outputs[kMaxRanks];       // By distance from this rank.
+  float squares[kMaxHiddenSize * sizeof(float) / sizeof(Vec) / kWarpSize];
+};
+
+}  // namespace allfold::gpu
+
+#endif  // ALLFOLD_KERNELS_CUDA_LAYOUT_H_

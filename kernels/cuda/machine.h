@@ -1,0 +1,84 @@
+// All that the protocols need from the hardware. ptx.cuh defines it for the GPU, and the simulator
+// for the CPU, so that the same protocol code runs on both.
+#ifndef ALLFOLD_KERNELS_CUDA_MACHINE_H_
+#define ALLFOLD_KERNELS_CUDA_MACHINE_H_
+
+#include <cstdint>
+
+#include "kernels/cuda/layout.h"
+
+#ifdef __CUDACC__
+#define ALLFOLD_DEVICE __device__ __forceinline__
+#define ALLFOLD_DEVICE_COLD inline __device__ __noinline__
+#define ALLFOLD_PRIMITIVE ALLFOLD_DEVICE
+#define ALLFOLD_UNROLL _Pragma("unroll")
+#define ALLFOLD_NO_UNROLL _Pragma("unroll 1")
+#else
+#define ALLFOLD_DEVICE inline
+#define ALLFOLD_DEVICE_COLD inline
+#define ALLFOLD_PRIMITIVE
+#define ALLFOLD_UNROLL
+#define ALLFOLD_NO_UNROLL
+#endif
+
+namespace allfold::gpu {
+
+ALLFOLD_PRIMITIVE uint32_t ThreadIndex();
+ALLFOLD_PRIMITIVE uint32_t ThreadCount();
+ALLFOLD_PRIMITIVE uint32_t BlockIndex();
+ALLFOLD_PRIMITIVE uint32_t BlockCount();
+ALLFOLD_PRIMITIVE uint64_t Nanoseconds();
+
+// A barrier of the block. Returns whether any thread passed true.
+ALLFOLD_PRIMITIVE bool SyncAny(bool value);
+ALLFOLD_PRIMITIVE void Sync();
+// The value of the thread whose index differs by `mask`. The whole warp calls it.
+ALLFOLD_PRIMITIVE float ShuffleXor(float value, int mask);
+
+// Programmatic dependent launch. Until the first returns, the stream's previous kernel may still
+// be running. After the second, its next kernel may start.
+ALLFOLD_PRIMITIVE void WaitForPreviousKernel();
+ALLFOLD_PRIMITIVE void AllowNextKernel();
+
+// The same pointer, held in registers. The compiler would otherwise work it out again at each use.
+ALLFOLD_PRIMITIVE Vec* Pinned(Vec* address);
+
+// Weak accesses, to memory that no one else touches meanwhile.
+ALLFOLD_PRIMITIVE Vec Load(const Vec* address);
+ALLFOLD_PRIMITIVE void Store(Vec* address, Vec value);
+
+// Strong accesses, at system scope.
+ALLFOLD_PRIMITIVE Vec LoadRelaxed(const Vec* address);
+ALLFOLD_PRIMITIVE uint32_t LoadRelaxed(const uint32_t* address);
+ALLFOLD_PRIMITIVE uint8_t LoadRelaxed(const uint8_t* address);
+ALLFOLD_PRIMITIVE uint64_t LoadAcquire(const uint64_t* address);
+ALLFOLD_PRIMITIVE void StoreRelaxed(Vec* address, Vec value);
+ALLFOLD_PRIMITIVE void StoreRelaxed(uint64_t* address, uint64_t value);
+ALLFOLD_PRIMITIVE void StoreRelaxed(uint32_t* address, uint32_t value);
+ALLFOLD_PRIMITIVE void StoreRelaxed(uint8_t* address, uint8_t value);
+ALLFOLD_PRIMITIVE void StoreRelease(uint64_t* address, uint64_t value);
+ALLFOLD_PRIMITIVE void Fence();
+
+// Atomics on this GPU's own memory. Each returns the old value.
+ALLFOLD_PRIMITIVE uint32_t FetchAdd(uint32_t* address, uint32_t value);
+ALLFOLD_PRIMITIVE uint64_t FetchAdd(uint64_t* address, uint64_t value);
+ALLFOLD_PRIMITIVE uint32_t FetchOr(uint32_t* address, uint32_t value);
+ALLFOLD_PRIMITIVE void IncrementRelease(uint32_t* address);
+
+// Conversions that round to nearest even, and turn any NaN into 0x7fff.
+ALLFOLD_PRIMITIVE float Float16ToFloat(uint16_t bits);
+ALLFOLD_PRIMITIVE uint32_t PackFloat16(float low, float high);
+ALLFOLD_PRIMITIVE uint32_t PackBfloat16(float low, float high);
+
+// The thread's number among the workers. In the first warp it is past the end of any loop.
+ALLFOLD_DEVICE uint32_t WorkerIndex() { return ThreadIndex() - kWarpSize; }
+ALLFOLD_DEVICE uint32_t WorkerCount() { return ThreadCount() - kWarpSize; }
+ALLFOLD_DEVICE bool IsWorker() { return ThreadIndex() >= kWarpSize; }
+
+}  // namespace allfold::gpu
+
+#ifdef __CUDACC__
+#include "kernels/cuda/ptx.cuh"
+#endif
+
+#endif  // ALLFOLD_KERNELS_CUDA_MACHINE_H_

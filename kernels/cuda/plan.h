@@ -1,0 +1,52 @@
+// How a workspace is cut up, and how a call is spread over it. Pure functions of values that all
+// ranks agree on, but for the choice between a kernel's cases.
+#ifndef ALLFOLD_KERNELS_CUDA_PLAN_H_
+#define ALLFOLD_KERNELS_CUDA_PLAN_H_
+
+#include <cstdint>
+
+#include "kernels/cuda/layout.h"
+
+namespace allfold::gpu {
+
+enum class Kernel : uint8_t {
+  kOneShot,
+  kTwoShot,
+  kChunked,
+  kReduceScatter,
+  kCopy,
+  kOneShotRmsNorm,
+  kAddRmsNorm,
+};
+inline constexpr int kKernelCount = 7;
+
+// Names one compiled kernel.
+struct Variant {
+  Kernel kernel;
+  DType dtype;
+  int world;
+  bool whole_sum;  // A sum, with every buffer aligned and made of whole vectors.
+  bool once;       // A worker for each vector of a piece, and one piece for each block.
+};
+
+struct Plan {
+  Variant variant;
+  uint32_t blocks;
+  uint32_t threads;
+};
+
+// At most `max_lanes` lanes: fewer if each would be too small to be of use.
+Layout MakeLayout(uint64_t workspace_bytes, int world, int max_lanes);
+
+// Whether kOneShotRmsNorm can take the call that `args` describes.
+bool FitsOneShotRmsNorm(const Args& args);
+
+// The most that one launch of kOneShot or kTwoShot takes. The other kernels take any size.
+uint64_t Capacity(Kernel kernel, const Layout& layout, int world);
+
+// Also sets args.piece and args.rounds.
+Plan MakePlan(Kernel kernel, Args& args);
+
+}  // namespace allfold::gpu
+
+#endif  // ALLFOLD_KERNELS_CUDA_PLAN_H_

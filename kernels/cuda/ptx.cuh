@@ -1,0 +1,150 @@
+// machine.h on the GPU. All of the library's PTX is here.
+#ifndef ALLFOLD_KERNELS_CUDA_PTX_CUH_
+#define ALLFOLD_KERNELS_CUDA_PTX_CUH_
+
+#include "kernels/cuda/machine.h"
+
+namespace allfold::gpu {
+
+ALLFOLD_PRIMITIVE uint32_t ThreadIndex() { return threadIdx.x; }
+ALLFOLD_PRIMITIVE uint32_t ThreadCount() { return blockDim.x; }
+ALLFOLD_PRIMITIVE uint32_t BlockIndex() { return blockIdx.x; }
+ALLFOLD_PRIMITIVE uint32_t BlockCount() { return gridDim.x; }
+
+ALLFOLD_PRIMITIVE uint64_t Nanoseconds() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+ALLFOLD_PRIMITIVE bool SyncAny(bool value) { return __syncthreads_or(value) != 0; }
+ALLFOLD_PRIMITIVE void Sync() { __syncthreads(); }
+ALLFOLD_PRIMITIVE float ShuffleXor(float value, int mask) {
+  return __shfl_xor_sync(~0U, value, mask);
+}
+
+ALLFOLD_PRIMITIVE void WaitForPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+ALLFOLD_PRIMITIVE void AllowNextKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+ALLFOLD_PRIMITIVE Vec* Pinned(Vec* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
+ALLFOLD_PRIMITIVE Vec Load(const Vec* address) {
+  Vec value;
+  asm volatile("ld.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(value.lo), "=l"(value.hi)
+               : "l"(address)
+               : "memory");
+  return value;
+}
+
+ALLFOLD_PRIMITIVE void Store(Vec* address, Vec value) {
+  asm volatile("st.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(value.lo), "l"(value.hi)
+               : "memory");
+}
+
+ALLFOLD_PRIMITIVE Vec LoadRelaxed(const Vec* address) {
+  Vec value;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(value.lo), "=l"(value.hi)
+               : "l"(address)
+               : "memory");
+  return value;
+}
+
+ALLFOLD_PRIMITIVE uint32_t LoadRelaxed(const uint32_t* address) {
+  uint32_t value;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+ALLFOLD_PRIMITIVE uint8_t LoadRelaxed(const uint8_t* address) {
+  uint32_t value;
+  asm volatile("ld.relaxed.sys.global.u8 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return static_cast<uint8_t>(value);
+}
+
+ALLFOLD_PRIMITIVE uint64_t LoadAcquire(const uint64_t* address) {
+  uint64_t value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+ALLFOLD_PRIMITIVE void StoreRelaxed(Vec* address, Vec value) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(value.lo),
+               "l"(value.hi)
+               : "memory");
+}
+
+ALLFOLD_PRIMITIVE void StoreRelaxed(uint64_t* address, uint64_t value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+ALLFOLD_PRIMITIVE void StoreRelaxed(uint32_t* address, uint32_t value) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
+ALLFOLD_PRIMITIVE void StoreRelaxed(uint8_t* address, uint8_t value) {
+  asm volatile("st.relaxed.sys.global.u8 [%0], %1;" ::"l"(address), "r"(uint32_t{value})
+               : "memory");
+}
+
+ALLFOLD_PRIMITIVE void StoreRelease(uint64_t* address, uint64_t value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+ALLFOLD_PRIMITIVE void Fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+ALLFOLD_PRIMITIVE uint32_t FetchAdd(uint32_t* address, uint32_t value) {
+  uint32_t old;
+  asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "l"(address), "r"(value)
+               : "memory");
+  return old;
+}
+
+ALLFOLD_PRIMITIVE uint64_t FetchAdd(uint64_t* address, uint64_t value) {
+  return atomicAdd(reinterpret_cast<unsigned long long*>(address), value);
+}
+
+ALLFOLD_PRIMITIVE uint32_t FetchOr(uint32_t* address, uint32_t value) {
+  return atomicOr(address, value);
+}
+
+ALLFOLD_PRIMITIVE void IncrementRelease(uint32_t* address) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(address) : "memory");
+}
+
+ALLFOLD_PRIMITIVE float Float16ToFloat(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+ALLFOLD_PRIMITIVE uint32_t PackFloat16(float low, float high) {
+  uint32_t bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+ALLFOLD_PRIMITIVE uint32_t PackBfloat16(float low, float high) {
+  uint32_t bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+}  // namespace allfold::gpu
+
+#endif  // ALLFOLD_KERNELS_CUDA_PTX_CUH_
