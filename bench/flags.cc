@@ -53,8 +53,10 @@ std::vector<T> Numbers(const std::string& flag, const std::string& text, T least
     T number = 0;
     const char* end = item.data() + item.size();
     if (std::from_chars(item.data(), end, number).ptr != end || number < least || number > most) {
-      throw std::invalid_argument("--" + flag + " takes numbers from " + std::to_string(least) +
-                                  " to " + std::to_string(most) + ", not '" + item + "'");
+      std::ostringstream message;
+      message << "--" << flag << " takes numbers from " << least << " to " << most << ", not '"
+              << item << "'";
+      throw std::invalid_argument(message.str());
     }
     numbers.push_back(number);
   }

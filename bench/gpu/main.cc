@@ -118,8 +118,8 @@ int Main(int argc, char** argv) {
   const std::optional<Flags> flags = ParseFlags(argc, argv, /*gpu=*/true);
   if (!flags) return 0;
   // Ranks that share a GPU need a hardware queue each, and no kernel loaded while another spins.
-  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);  // NOLINT(concurrency-mt-unsafe)
-  setenv("CUDA_MODULE_LOADING", "EAGER", 0);       // NOLINT(concurrency-mt-unsafe)
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);  // NOLINT(concurrency-mt-unsafe)
+  setenv("CUDA_MODULE_LOADING", "EAGER", 1);       // NOLINT(concurrency-mt-unsafe)
   std::optional<Trace> trace;
   if (!flags->trace.empty()) trace.emplace(flags->trace);
 
