@@ -35,7 +35,7 @@ MACRO(int32_t)
 MACRO(uint64_t)
 %enddef
 
-// In C each enum has a typedef of the same name, to int32_t. SWIG follows it, but warns.
+// In C each enum has a typedef of the same name, to int32_t. SWIG keeps the enum, and warns.
 #pragma SWIG nowarn=302
 
 // The library owns the text, so nothing may assign to it.

@@ -1,0 +1,153 @@
+"""Reads and makes the arrays of each framework, without importing any."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from allfold import _allfold as c
+from allfold._errors import InvalidArgumentError
+from allfold._memory import Buffer, View, read_view, read_whole_buffer
+from allfold._names import CPU, device_name, dtype_of
+from allfold._operand import Operand, not_contiguous, read_only, wrong_device
+from allfold._protocols import read_any, read_dlpack
+from allfold._streams import OwnStream, torch_stream_getter
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class _Framework:
+    read: Callable[[Any, str, int, int | None], Operand]
+    new_like: Callable[[Any, Shape], Any] | None = None
+    immutable: bool = False
+
+
+def _torch(torch: Any) -> _Framework:
+    # DLPack would cost several microseconds, and refuses parameters.
+    current_stream, strided = torch_stream_getter(torch), torch.strided
+
+    def read(x: Any, name: str, device: int, stream: int | None) -> Operand:
+        if not (x.is_cpu if device == CPU else x.is_cuda and x.get_device() == device):
+            raise wrong_device(name, x.device, device)
+        if x.layout is not strided or not x.is_contiguous():
+            raise not_contiguous(name)
+        dtype = dtype_of(x.dtype)
+        if x.is_neg() or (not dtype.reducible and (x.is_conj() or x.is_quantized)):
+            raise InvalidArgumentError(f"{name} is quantised, or lazily negated or conjugated")
+        own_stream = current_stream(device) if stream is None and device != CPU else 0
+        return Operand(x.data_ptr(), x.shape, x.numel(), dtype, True, x, own_stream)
+
+    return _Framework(read, lambda x, shape: x.new_empty(shape))
+
+
+def _numpy(numpy: Any) -> _Framework:
+    # Neither DLPack nor a memoryview takes the types that ml_dtypes adds, such as bfloat16.
+    def read(x: Any, name: str, device: int, stream: int | None) -> Operand:
+        if device != CPU:
+            raise wrong_device(name, "cpu", device)
+        if not (flags := x.flags).c_contiguous:
+            raise not_contiguous(name)
+        return Operand(c.buffer_address(x), x.shape, x.size, dtype_of(x.dtype), flags.writeable, x)
+
+    return _Framework(read, lambda x, shape: numpy.empty(shape, x.dtype))
+
+
+def _cupy(cupy: Any) -> _Framework:
+    def read(x: Any, name: str, device: int, stream: int | None) -> Operand:
+        if x.device.id != device:
+            raise wrong_device(name, device_name(x.device.id), device)
+        if not x.flags.c_contiguous:
+            raise not_contiguous(name)
+        own_stream = cupy.cuda.get_current_stream(device).ptr
+        return Operand(x.data.ptr, x.shape, x.size, dtype_of(x.dtype), True, x, own_stream)
+
+    def new_like(x: Any, shape: Shape) -> Any:
+        with x.device:
+            return cupy.empty(shape, x.dtype)
+
+    return _Framework(read, new_like)
+
+
+def _jax(jax: Any) -> _Framework:
+    def read(x: Any, name: str, device: int, stream: int | None) -> Operand:
+        operand = read_dlpack(x, name, device, stream)
+        operand.writable = False
+        return operand
+
+    def new_like(x: Any, shape: Shape) -> Any:
+        return jax.numpy.zeros(shape, x.dtype, device=x.device)
+
+    return _Framework(read, new_like, immutable=True)
+
+
+class _Frameworks(dict[type, _Framework]):
+    def __missing__(self, kind: type) -> _Framework:
+        found = _Framework(read_any)
+        for module_name, class_name, make in (
+            ("torch", "Tensor", _torch),
+            ("numpy", "ndarray", _numpy),
+            ("cupy", "ndarray", _cupy),
+        ):
+            module = sys.modules.get(module_name)
+            if issubclass(kind, getattr(module, class_name, ())):
+                found = make(module)
+        if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
+            found = _jax(sys.modules["jax"])
+        elif issubclass(kind, View):
+            found = _Framework(read_view)
+        elif issubclass(kind, Buffer):
+            found = _Framework(read_whole_buffer)
+        self[kind] = found
+        return found
+
+
+_FRAMEWORKS = _Frameworks()
+
+
+def read(array: Any, name: str, device: int, stream: int | None) -> Operand:
+    """Describes the argument `name` of a call on `stream`, if that is chosen yet."""
+    operand = _FRAMEWORKS[type(array)].read(array, name, device, stream)
+    if type(stream) is OwnStream and stream.captured is not None:
+        stream.captured.append(operand)
+    return operand
+
+
+def read_like(
+    array: Any, name: str, device: int, stream: int, source: Operand, *shapes: Shape
+) -> Operand:
+    """Describes an argument that must have the type of `source` and one of `shapes`."""
+    operand = read(array, name, device, stream)
+    if operand.dtype is not source.dtype:
+        raise InvalidArgumentError(f"{name} is {operand.dtype.name}, but x is {source.dtype.name}")
+    if operand.shape not in shapes:
+        expected = " or ".join(str(tuple(shape)) for shape in dict.fromkeys(shapes))
+        raise InvalidArgumentError(f"{name} has shape {tuple(operand.shape)}, not {expected}")
+    return operand
+
+
+def output(
+    x: Any, out: Any, name: str, device: int, stream: int, source: Operand, *shapes: Shape
+) -> tuple[Any, Operand]:
+    """Describes `out` or, if that is None, a new array of the framework of `x`."""
+    if out is not None:
+        operand = read_like(out, name, device, stream, source, *shapes)
+        if not operand.writable:
+            raise read_only(name)
+        return out, operand
+    new_like = _FRAMEWORKS[type(x)].new_like
+    if new_like is None:
+        raise InvalidArgumentError(f"pass {name}: allfold cannot make a new {type(x).__name__}")
+    out = new_like(x, shapes[0])
+    return out, read(out, name, device, stream)
+
+
+def in_place_output(
+    x: Any, x_name: str, source: Operand, out: Any, name: str, device: int, stream: int
+) -> tuple[Any, Operand]:
+    """As `output`, but the default is `x` itself, unless its framework has no such writes."""
+    if out is None and source.writable:
+        return x, source
+    if out is None and not _FRAMEWORKS[type(x)].immutable:
+        raise read_only(x_name)
+    return output(x, out, name, device, stream, source, source.shape)

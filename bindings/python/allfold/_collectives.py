@@ -1,0 +1,162 @@
+"""The collectives of a Communicator. This is the hot path, so it makes few Python calls."""
+
+import math
+from typing import Any, TypeVar, overload
+
+from allfold import _allfold as c
+from allfold._arrays import in_place_output, output, read, read_like
+from allfold._errors import InvalidArgumentError
+from allfold._handle import Resource
+from allfold._names import OPS, Op, not_reducible
+from allfold._operand import Operand
+from allfold._streams import stream_or_current, stream_value
+
+Array = TypeVar("Array")
+
+
+class Collectives(Resource):
+    _device: int
+    _world_size: int
+
+    def _begin(self, x: Any, stream: Any) -> tuple[Operand, int]:
+        if stream is None:
+            source = read(x, "x", self._device, None)
+            return source, source.stream
+        value = stream if type(stream) is int else stream_value(stream)
+        return read(x, "x", self._device, value), value
+
+    def _end(self, stream: Any, value: int, source: Operand, *others: Operand) -> None:
+        # Nothing else would order a framework that hides its stream after this call.
+        if stream is None and (source.opaque or any(other.opaque for other in others)):
+            c.allfold_comm_wait(self._handle, value, -1)
+
+    def _rows_per_rank(self, source: Operand) -> int:
+        if not source.shape or source.shape[0] % self._world_size:
+            raise InvalidArgumentError(
+                f"x has shape {tuple(source.shape)}, but its first dimension must be a multiple "
+                f"of the world size, {self._world_size}"
+            )
+        return source.shape[0] // self._world_size
+
+    @overload
+    def all_reduce(
+        self, x: Array, out: None = None, *, op: Op = "sum", stream: Any = None
+    ) -> Array: ...
+    @overload
+    def all_reduce(self, x: Any, out: Array, *, op: Op = "sum", stream: Any = None) -> Array: ...
+    def all_reduce(self, x: Any, out: Any = None, *, op: Op = "sum", stream: Any = None) -> Any:
+        """Reduces the ranks' `x` into `out`, by default `x` itself, and returns that."""
+        source, value = self._begin(x, stream)
+        dtype = source.dtype
+        if not dtype.reducible:
+            raise not_reducible(dtype)
+        out, target = in_place_output(x, "x", source, out, "out", self._device, value)
+        c.allfold_comm_all_reduce(
+            self._handle, source.address, source.count, dtype.code, OPS[op], value, target.address
+        )
+        if source.opaque or target.opaque:
+            self._end(stream, value, source, target)
+        return out
+
+    def all_reduce_rms_norm(
+        self,
+        x: Array,
+        residual: Array,
+        weight: Any,
+        epsilon: float = 1e-6,
+        *,
+        out: Array | None = None,
+        residual_out: Array | None = None,
+        stream: Any = None,
+    ) -> tuple[Array, Array]:
+        """Sums the ranks' `x`, adds `residual`, and applies RMSNorm to the last dimension.
+
+        Returns the normalised rows and the new residual, by default in `x` and `residual`.
+        """
+        source, value = self._begin(x, stream)
+        device, shape = self._device, source.shape
+        if not source.dtype.reducible:
+            raise not_reducible(source.dtype)
+        if not shape:
+            raise InvalidArgumentError("x has no dimension to normalise")
+        addend = read_like(residual, "residual", device, value, source, shape)
+        scale = read_like(weight, "weight", device, value, source, (shape[-1],))
+        normed, target = in_place_output(x, "x", source, out, "out", device, value)
+        summed, sum_target = in_place_output(
+            residual, "residual", addend, residual_out, "residual_out", device, value
+        )
+        c.allfold_comm_all_reduce_rms_norm(
+            self._handle,
+            source.address,
+            addend.address,
+            scale.address,
+            source.count // (shape[-1] or 1),
+            shape[-1],
+            source.dtype.code,
+            float(epsilon),
+            value,
+            target.address,
+            sum_target.address,
+        )
+        self._end(stream, value, source, addend, scale, target, sum_target)
+        return normed, summed
+
+    def all_gather(self, x: Array, out: Any = None, *, stream: Any = None) -> Array:
+        """Joins the ranks' [M, ...] into [n * M, ...]. `out` may also be [n, M, ...]."""
+        source, value = self._begin(x, stream)
+        ranks, shape, dtype = self._world_size, source.shape, source.dtype
+        joined = (ranks * math.prod(shape[:1]), *shape[1:])
+        out, target = output(x, out, "out", self._device, value, source, joined, (ranks, *shape))
+        count = source.count * dtype.units
+        c.allfold_comm_all_gather(
+            self._handle, source.address, count, dtype.code, value, target.address
+        )
+        self._end(stream, value, source, target)
+        return out
+
+    def reduce_scatter(
+        self, x: Array, out: Any = None, *, op: Op = "sum", stream: Any = None
+    ) -> Array:
+        """Reduces the ranks' [n * M, ...], and returns this rank's part, [M, ...]."""
+        source, value = self._begin(x, stream)
+        rows, rest, dtype = self._rows_per_rank(source), source.shape[1:], source.dtype
+        if not dtype.reducible:
+            raise not_reducible(dtype)
+        shapes = [(rows, *rest), rest] if rows == 1 else [(rows, *rest)]
+        out, target = output(x, out, "out", self._device, value, source, *shapes)
+        c.allfold_comm_reduce_scatter(
+            self._handle, source.address, target.count, dtype.code, OPS[op], value, target.address
+        )
+        self._end(stream, value, source, target)
+        return out
+
+    def broadcast(self, x: Array, out: Any = None, *, root: int = 0, stream: Any = None) -> Array:
+        """Copies the `x` of `root` into every rank's `out`, by default `x`, and returns that."""
+        source, value = self._begin(x, stream)
+        out, target = in_place_output(x, "x", source, out, "out", self._device, value)
+        count = source.count * source.dtype.units
+        c.allfold_comm_broadcast(
+            self._handle, source.address, count, source.dtype.code, root, value, target.address
+        )
+        self._end(stream, value, source, target)
+        return out
+
+    def alltoall_transpose(self, x: Array, out: Any = None, *, stream: Any = None) -> Array:
+        """Turns [M, P] into [M / n, n * P]: this rank's share of the rows, from every rank."""
+        source, value = self._begin(x, stream)
+        if len(source.shape) != 2:
+            raise InvalidArgumentError(f"x has shape {tuple(source.shape)}, but must be a matrix")
+        (rows, columns), dtype = source.shape, source.dtype
+        shape = (self._rows_per_rank(source), self._world_size * columns)
+        out, target = output(x, out, "out", self._device, value, source, shape)
+        columns *= dtype.units
+        c.allfold_comm_alltoall_transpose(
+            self._handle, source.address, rows, columns, dtype.code, value, target.address
+        )
+        self._end(stream, value, source, target)
+        return out
+
+    def barrier(self, *, stream: Any = None) -> None:
+        """Completes when every rank has reached it: on a GPU, in stream order."""
+        value = stream_or_current(stream, self._device)
+        c.allfold_comm_barrier(self._handle, value)

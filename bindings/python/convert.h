@@ -1,0 +1,19 @@
+// Conversions between Python's values and C's. False or NULL means that an exception is set.
+#ifndef ALLFOLD_BINDINGS_PYTHON_CONVERT_H_
+#define ALLFOLD_BINDINGS_PYTHON_CONVERT_H_
+
+#include "bindings/python/runtime.h"
+
+bool ToInteger(PyObject* object, const char* name, int64_t least, int64_t most, int64_t* value);
+// None is NULL. `object` owns the text.
+bool ToText(PyObject* object, const char* name, const char** text);
+// Takes both references. A call's first output replaces None, and a second makes a pair.
+PyObject* AddOutput(PyObject* result, PyObject* output);
+
+// The address of a contiguous object with the buffer protocol.
+PyObject* BufferAddress(PyObject* exporter);
+// Returns (address, shape, strides or None, type code, bits, lanes, writable). The capsule is not
+// consumed, so it keeps the tensor alive and releases it.
+PyObject* ReadDlpack(PyObject* capsule);
+
+#endif  // ALLFOLD_BINDINGS_PYTHON_CONVERT_H_
