@@ -1,12 +1,15 @@
 load("//bazel:cc.bzl", "allfold_cc_binary")
 load("//bindings:swig.bzl", "swig_wrapper")
 
+exports_files(["torch_python.sh"])
+
 swig_wrapper(
     name = "swig",
     outs = ["allfold_wrap.c"],
     flags = [
         "-python",
         "-noproxy",
+        "-module _allfold",
     ],
 )
 

@@ -38,7 +38,9 @@ static void Free_##TYPE(void *pointer) { TYPE##_free(pointer); }
   $result = FromHandle(*$1, #TYPE, Free_##TYPE);
   *$1 = NULL;
 }
-%typemap(freearg) TYPE ** "if (made$argnum) TYPE##_free(made$argnum);"
+%typemap(freearg) TYPE ** {
+  if (made$argnum) Free_##TYPE(made$argnum);
+}
 %enddef
 %allfold_for_each_handle(%python_handle)
 %typemap(check) allfold_comm * "SetNextCallTarget(handle$argnum);"

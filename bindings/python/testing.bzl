@@ -1,0 +1,19 @@
+"""Tests and programs that import the Python binding."""
+
+load("//bazel:script.bzl", "script_binary", "script_test")
+
+def _attributes(src, torch, args, data, env):
+    return {
+        "args": (["$(rootpath %s)" % src] if torch else []) + args,
+        "data": data + [src, Label(":package"), Label("//bindings/python/tests:support.py")],
+        "env": {"PYTHONPATH": "bindings/python/site:bindings/python/tests"} | env,
+        "src": Label(":torch_python.sh") if torch else src,
+    }
+
+def allfold_py_test(name, src = None, torch = False, args = [], data = [], env = {}, size = "small", **kwargs):
+    """A script_test of NAME.py. With `torch`, it runs in the environment that has PyTorch."""
+    script_test(name = name, size = size, **(_attributes(src or name + ".py", torch, args, data, env) | kwargs))
+
+def allfold_py_binary(name, src = None, torch = False, args = [], data = [], env = {}, **kwargs):
+    """The same for a script_binary."""
+    script_binary(name = name, **(_attributes(src or name + ".py", torch, args, data, env) | kwargs))

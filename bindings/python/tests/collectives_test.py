@@ -1,0 +1,100 @@
+"""Each collective against NumPy."""
+
+import sys
+
+import numpy as np
+import pytest
+from support import assert_same, poisoned, random_array, reduced, run_ranks
+
+import allfold
+
+REDUCIBLE = ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
+MOVED_AS_BYTES = ["?", "i2", "c8", "c16", ">f4", "M8[s]", "S3", "i1,f4"]
+
+
+@pytest.mark.parametrize("dtype", REDUCIBLE)
+def test_reductions(dtype: str) -> None:
+    inputs = [random_array(rank, (6, 35), dtype) for rank in range(3)]
+
+    def body(comm: allfold.Communicator) -> None:
+        for op in ("sum", "prod", "max", "min", "avg"):
+            x, out, expected = inputs[comm.rank].copy(), poisoned((6, 35), dtype), reduced(inputs, op)
+            assert comm.all_reduce(x, out, op=op) is out
+            assert_same(out, expected)
+            assert_same(x, inputs[comm.rank])
+            assert_same(comm.reduce_scatter(x, op=op), np.split(expected, 3)[comm.rank])
+            assert comm.all_reduce(x, op=op) is x
+            assert_same(x, expected)
+
+    run_ranks(3, body)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "i8", *MOVED_AS_BYTES])
+def test_moves(dtype: str) -> None:
+    inputs = [random_array(rank, (6, 5), dtype) for rank in range(3)]
+
+    def body(comm: allfold.Communicator) -> None:
+        x = inputs[comm.rank].copy()
+        assert_same(comm.all_gather(x), np.concatenate(inputs, dtype=dtype))
+        assert_same(comm.all_gather(x, poisoned((3, 6, 5), dtype)), np.stack(inputs, dtype=dtype))
+        shares = [np.split(each, 3)[comm.rank] for each in inputs]
+        assert_same(comm.alltoall_transpose(x), np.hstack(shares, dtype=dtype))
+        assert_same(comm.broadcast(x, poisoned((6, 5), dtype), root=2), inputs[2])
+        assert comm.broadcast(x, root=1) is x
+        assert_same(x, inputs[1])
+
+    run_ranks(3, body)
+
+
+def test_in_place_on_a_rank_s_own_part() -> None:
+    inputs = [random_array(rank, (2, 7), "f4") for rank in range(2)]
+
+    def body(comm: allfold.Communicator) -> None:
+        x = inputs[comm.rank].copy()
+        comm.reduce_scatter(x, x[comm.rank])
+        assert_same(comm.all_gather(x[comm.rank], x), reduced(inputs))
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (4, 0)])
+def test_empty_and_scalar_arrays(shape: tuple[int, ...]) -> None:
+    inputs = [random_array(rank, shape, "f4") for rank in range(2)]
+
+    def body(comm: allfold.Communicator) -> None:
+        x = inputs[comm.rank].copy()
+        assert_same(comm.all_gather(x), np.concatenate(np.atleast_1d(*inputs)))
+        assert_same(comm.all_reduce(x), reduced(inputs))
+        assert_same(comm.broadcast(x), reduced(inputs))
+        if len(shape) == 2:
+            assert comm.alltoall_transpose(x).shape == comm.reduce_scatter(x).shape == (2, 0)
+        comm.barrier()
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f2", 2e-3), ("f4", 1e-5)])
+def test_fused_norm(dtype: str, tolerance: float) -> None:
+    *inputs, residual = (random_array(seed, (2, 3, 1032), dtype) for seed in range(3))
+    weight = random_array(9, 1032, dtype)
+    total = reduced(inputs) + residual
+    wide = total.astype("f8")
+    expected = wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 0.25) * weight
+
+    def body(comm: allfold.Communicator) -> None:
+        x, own = inputs[comm.rank].copy(), residual.copy()
+        out, residual_out = poisoned(x.shape, dtype), poisoned(x.shape, dtype)
+        comm.all_reduce_rms_norm(x, own, weight, 0.25, out=out, residual_out=residual_out)
+        assert_same(residual_out, total)
+        assert_same(own, residual)
+        np.testing.assert_allclose(out, expected, rtol=tolerance, atol=1e-6)
+        normed, summed = comm.all_reduce_rms_norm(x, own, weight, 0.25)
+        assert normed is x and summed is own
+        assert_same(x, out)
+        assert_same(own, total)
+
+    run_ranks(2, body)
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

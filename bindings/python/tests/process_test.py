@@ -1,0 +1,125 @@
+"""Signals, fork and interpreter exit, each in a process of its own."""
+
+import sys
+import textwrap
+
+import pytest
+from support import run_processes
+
+PRELUDE = """
+import array, os, signal, sys, threading, time
+import allfold
+
+def pair(**options):
+    uid, comms = allfold.UniqueId.new(), [None, None]
+    def join(rank):
+        comms[rank] = allfold.Communicator(uid, rank, 2, device="cpu", timeout=60, **options)
+    thread = threading.Thread(target=join, args=(1,))
+    thread.start(), join(0), thread.join()
+    return comms
+
+def soon(handler):
+    signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+
+def show(call):
+    try:
+        call()
+    except BaseException as error:
+        print(type(error).__name__, error)
+"""
+
+
+def run(script: str, ranks: int = 1) -> list[str]:
+    """Returns the lines that the ranks print."""
+    outputs = run_processes(ranks, ["-Wignore", "-c", PRELUDE + textwrap.dedent(script)], 45)
+    return "".join(outputs).splitlines()
+
+
+def test_ctrl_c() -> None:
+    joining, calling, peer = run("""
+        soon(signal.default_int_handler)
+        show(lambda: allfold.Communicator(allfold.UniqueId.new(), 0, 2, device="cpu", timeout=60))
+        first, second = pair()
+        soon(signal.default_int_handler)
+        show(first.barrier)
+        show(second.barrier)
+    """)
+    assert joining == calling == "KeyboardInterrupt "
+    assert peer.startswith("AbortedError") and "rank 0 was interrupted" in peer
+
+
+def test_a_signal_handler_may_abort_or_close_but_not_call() -> None:
+    aborted, closed, nested = run("""
+        for act in (lambda: first.abort("told to"), lambda: first.close(), lambda: first.barrier()):
+            (first, second), other = pair(), pair()
+            soon(lambda *_: (other.clear(), act()))
+            show(first.barrier)
+    """)
+    assert aborted.startswith("AbortedError") and "told to" in aborted
+    assert closed.startswith("AbortedError")
+    assert nested.startswith("InvalidStateError") and "inside a blocked call" in nested
+
+
+def test_a_forked_child_is_refused_and_harms_nothing() -> None:
+    refused, status, result = run("""
+        first, second = pair()
+        if os.fork() == 0:
+            show(first.barrier)
+            allfold.Communicator(allfold.UniqueId.new(), 0, 1, device="cpu").barrier()
+            sys.exit()
+        print(os.wait()[1])
+        threading.Thread(target=second.all_reduce, args=(array.array("i", [3]),)).start()
+        print(first.all_reduce(array.array("i", [4]))[0])
+    """)
+    assert refused.startswith("InvalidStateError") and "forked" in refused
+    assert (status, result) == ("0", "7")
+
+
+def test_exit_with_daemon_threads_in_calls() -> None:
+    assert run("""
+        def forever(call):
+            try:
+                while True:
+                    call()
+            except allfold.Error:
+                pass
+        blocked, busy = pair(), pair(logger=lambda *line: None, log="debug")
+        join = lambda: allfold.Communicator(allfold.UniqueId.new(), 0, 2, device="cpu")
+        for call in (blocked[0].barrier, busy[0].barrier, busy[1].barrier, join):
+            threading.Thread(target=forever, args=(call,), daemon=True).start()
+        time.sleep(0.2)
+        print("end")
+    """) == ["end"]
+
+
+def test_a_rank_that_exits_without_closing_fails_no_peer() -> None:
+    script = """
+        comm = allfold.Communicator.from_env(device="cpu")
+        threading.Thread(target=lambda held=comm: time.sleep(60), daemon=True).start()
+        print(comm.all_reduce(array.array("i", [comm.rank + 1]))[0])
+        if comm.rank:
+            time.sleep(1)
+            comm.check()
+    """
+    assert run(script, 2) == ["3", "3"]
+
+
+def test_a_dead_rank_is_named() -> None:
+    script = """
+        comm = allfold.Communicator.from_env(device="cpu")
+        try:
+            comm.barrier()
+            os._exit(0) if comm.rank else comm.barrier()
+        except allfold.PeerLostError as error:
+            print(error.rank)
+    """
+    assert run(script, 2) == ["1"]
+
+
+def test_no_dependency_is_imported() -> None:
+    assert run("print({'numpy', 'torch', 'cupy', 'jax'} & set(sys.modules))") == ["set()"]
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))
