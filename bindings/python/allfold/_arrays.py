@@ -92,7 +92,7 @@ class _Frameworks(dict[type, _Framework]):
             module = sys.modules.get(module_name)
             if issubclass(kind, getattr(module, class_name, ())):
                 found = make(module)
-        if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
+        if str(kind.__module__).partition(".")[0] in ("jax", "jaxlib"):
             found = _jax(sys.modules["jax"])
         elif issubclass(kind, View):
             found = _Framework(read_view)

@@ -105,7 +105,7 @@ def torch_stream_getter(torch: Any) -> Callable[[int], int]:
 
 
 def stream_or_current(stream: Any, device: int) -> int:
-    """For a call with no array: `stream`, else PyTorch's or CuPy's current one, else the default."""
+    """For a call with no array: `stream`, else the current one of PyTorch or CuPy, else 0."""
     if stream is not None:
         return stream_value(stream)
     if device < 0:

@@ -18,7 +18,11 @@ def test_reductions(dtype: str) -> None:
 
     def body(comm: allfold.Communicator) -> None:
         for op in ("sum", "prod", "max", "min", "avg"):
-            x, out, expected = inputs[comm.rank].copy(), poisoned((6, 35), dtype), reduced(inputs, op)
+            x, out, expected = (
+                inputs[comm.rank].copy(),
+                poisoned((6, 35), dtype),
+                reduced(inputs, op),
+            )
             assert comm.all_reduce(x, out, op=op) is out
             assert_same(out, expected)
             assert_same(x, inputs[comm.rank])

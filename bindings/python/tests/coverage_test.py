@@ -35,7 +35,7 @@ def test_each_error_code_has_a_class() -> None:
 
 
 def test_version() -> None:
-    major, minor, patch = map(int, allfold.__version__.split("."))
+    major, minor, patch = (int(part) for part in allfold.__version__.split("."))
     assert f"ALLFOLD_VERSION {major * 10000 + minor * 100 + patch}\n" in HEADER
 
 

@@ -43,7 +43,7 @@ def test_ctrl_c() -> None:
         first, second = pair()
         soon(signal.default_int_handler)
         show(first.barrier)
-        show(second.barrier)
+        show(lambda: (second.barrier(), second.barrier()))  # Rank 0 had reached the first.
     """)
     assert joining == calling == "KeyboardInterrupt "
     assert peer.startswith("AbortedError") and "rank 0 was interrupted" in peer
