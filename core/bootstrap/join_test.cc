@@ -122,7 +122,6 @@ TEST_P(JoinTest, StraysDoNotDisturb) {
   RunThreads(2, [&](int rank) {
     if (rank == 0) return Join(0, 2);
     Enter();
-    std::vector<Link> strays;
     for (const std::string& bytes :
          {std::string("GET /healthz HTTP/1.1\r\n\r\n"), std::string(4, '\xff'),
           std::string(5000, '\0'), Encode({Kind::kHello, {kProtocolVersion, 1, 2}}),
@@ -132,7 +131,8 @@ TEST_P(JoinTest, StraysDoNotDisturb) {
       stray.Send(std::make_shared<std::string>(bytes));
       EXPECT_TRUE(Eventually([&] { return stray.Pump(), stray.ended(); })) << bytes;
     }
-    for (int i = 0; i < 200; ++i) strays.emplace_back(Rendezvous());
+    std::vector<Link> strays(200);
+    for (Link& stray : strays) stray = Link(Rendezvous());
     EXPECT_TRUE(Eventually([&] { return strays[0].Pump(), strays[0].ended(); }));
     Join(1, 2);
   });

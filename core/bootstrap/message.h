@@ -42,7 +42,7 @@ enum class Kind : uint8_t {
 };
 
 struct Message {
-  Kind kind{};
+  Kind kind = Kind::kHeartbeat;
   std::vector<int64_t> numbers{};
   std::vector<std::string> parts{};
 
