@@ -3,6 +3,7 @@
 #include "core/cuda/backend.h"
 #include "core/error.h"
 #include "core/host/backend.h"
+#include "core/nccl/backend.h"
 
 namespace allfold {
 
@@ -13,7 +14,7 @@ std::unique_ptr<Backend> MakeBackend(BackendKind kind, const BackendContext& con
     case BackendKind::kCuda:
       return cuda::MakeBackend(context);
     case BackendKind::kNccl:
-      break;
+      return nccl::MakeBackend(context);
   }
   throw Error(ErrorCode::kUnsupported, "this build lacks the back end");
 }

@@ -1,4 +1,33 @@
-load("//bazel:cc.bzl", "allfold_cc_library")
+load("//bazel:cc.bzl", "allfold_cc_library", "allfold_cc_test")
+load("//bazel:cuda.bzl", "cuda_library")
+
+allfold_cc_library(
+    name = "nccl",
+    srcs = [
+        "backend.cc",
+        "collectives.cc",
+        "collectives.h",
+        "exit.cc",
+        "exit.h",
+        "link.cc",
+        "link.h",
+        "session.cc",
+        "session.h",
+        "tracker.cc",
+        "tracker.h",
+    ],
+    hdrs = ["backend.h"],
+    visibility = ["//core:__subpackages__"],
+    deps = [
+        ":kernels",
+        ":library",
+        ":plan",
+        "//core:backend",
+        "//core:base",
+        "//core/device",
+        "//kernels/cuda",
+    ],
+)
 
 allfold_cc_library(
     name = "library",
@@ -12,7 +41,53 @@ allfold_cc_library(
 )
 
 allfold_cc_library(
-    name = "nccl",
-    visibility = ["//core:__subpackages__"],
-    deps = [":library"],
+    name = "plan",
+    srcs = ["plan.cc"],
+    hdrs = ["plan.h"],
+    deps = ["//core:base"],
+)
+
+cuda_library(
+    name = "kernels",
+    srcs = ["kernels.cu"],
+    hdrs = ["kernels.h"],
+)
+
+allfold_cc_test(
+    name = "library_test",
+    size = "small",
+    srcs = ["library_test.cc"],
+    data = [
+        "//core/nccl/testing:libfake_nccl.so",
+        "//core/nccl/testing:libold_nccl.so",
+        "//core/nccl/testing:libpartial_nccl.so",
+    ],
+    deps = [
+        ":library",
+        ":plan",
+        "@allfold_cuda//:nccl_header",
+        "@allfold_tools//:gtest_main",
+    ],
+)
+
+allfold_cc_test(
+    name = "backend_test",
+    size = "medium",
+    srcs = [
+        "backend_test.cc",
+        "//core/nccl/testing:fake_cuda.cc",
+        "//core/nccl/testing:fake_cuda.h",
+    ],
+    data = ["//core/nccl/testing:libfake_nccl.so"],
+    # The fakes come first on the linker's command line, and so replace the real functions.
+    linkopts = ["-Wl,--allow-multiple-definition"],
+    tags = ["sanitize"],
+    deps = [
+        ":kernels",
+        ":nccl",
+        "//core/bootstrap:test_ranks",
+        "//kernels/cuda",
+        "//tests/support:reference",
+        "@allfold_tools//:gtest_main",
+    ],
 )

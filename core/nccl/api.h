@@ -33,6 +33,7 @@ struct Api {
   Result (*comm_init_rank)(Comm* comm, int size, UniqueId id, int rank);
   Result (*comm_get_async_error)(Comm comm, Result* state);
   Result (*comm_abort)(Comm comm);
+  Result (*comm_destroy)(Comm comm);
   Result (*group_start)();
   Result (*group_end)();
   Result (*all_reduce)(const void* input, void* output, size_t count, int dtype, int op, Comm comm,

@@ -46,6 +46,7 @@ std::string Bind(void* handle, Library& library) {
   find("ncclCommInitRank", api.comm_init_rank);
   find("ncclCommGetAsyncError", api.comm_get_async_error);
   find("ncclCommAbort", api.comm_abort);
+  find("ncclCommDestroy", api.comm_destroy);
   find("ncclGroupStart", api.group_start);
   find("ncclGroupEnd", api.group_end);
   find("ncclAllReduce", api.all_reduce);
