@@ -1,0 +1,106 @@
+load("//bazel:script.bzl", "script_binary", "script_test")
+load("//bindings:swig.bzl", "swig_wrapper")
+load(":defs.bzl", "go_binary", "go_cache")
+
+# The module, as `go build` needs it.
+filegroup(
+    name = "allfold",
+    srcs = glob(
+        [
+            "*.go",
+            "go.mod",
+            "internal/**",
+        ],
+        exclude = ["*_test.go"],
+    ),
+    visibility = ["//visibility:public"],
+)
+
+[
+    go_cache(
+        name = "race_cache" if race else "cache",
+        packages = [
+            "encoding/hex",
+            "log/slog",
+            "os/exec",
+            "runtime/cgo",
+            "testing/internal/testdeps",
+        ] + (["runtime/race"] if race else []),
+        race = race,
+        visibility = ["//visibility:public"],
+    )
+    for race in [
+        False,
+        True,
+    ]
+]
+
+swig_wrapper(
+    name = "swig",
+    outs = [
+        "generated/capi_wrap.c",
+        "generated/capi.go",
+    ],
+    flags = [
+        "-go",
+        "-intgosize 64",
+        "-module capi",
+    ],
+)
+
+[
+    rule(
+        name = name,
+        src = "generate.sh",
+        args = ["$(rootpaths :swig)"],
+        data = [
+            ":allfold",
+            ":swig",
+        ],
+    )
+    for name, rule in [
+        ("generate", script_binary),
+        ("staleness_test", script_test),
+    ]
+]
+
+[
+    go_binary(
+        name = "race_tests" if race else "tests",
+        testonly = True,
+        srcs = glob(["*_test.go"]),
+        race = race,
+        test = True,
+    )
+    for race in [
+        False,
+        True,
+    ]
+]
+
+script_test(
+    name = "binding_test",
+    src = "run_tests.py",
+    args = [
+        "$(rootpath :race_tests)",
+        "-test.skip=^TestGPU",
+    ],
+    data = [
+        ":allfold",
+        ":race_tests",
+        "//capi:allfold.h",
+    ],
+)
+
+script_test(
+    name = "go_gpu_test",
+    size = "small",
+    src = "run_tests.py",
+    args = [
+        "$(rootpath :tests)",
+        "-test.run=^TestGPU",
+        "-test.timeout=40s",
+    ],
+    data = [":tests"],
+    tags = ["gpu"],
+)

@@ -1,0 +1,153 @@
+package allfold
+
+import "context"
+
+// Op is a reduction operator. Ranks are folded in order, so every rank gets the same bits in every
+// run. [Float16] and [BFloat16] accumulate in float32 and round once. Integers wrap.
+type Op int32
+
+// The operators.
+const (
+	Sum Op = iota
+	Prod
+	Max // Propagates NaN, and orders -0 below +0.
+	Min // Propagates NaN, and orders -0 below +0.
+	Avg // The sum over the world size. Integers round toward zero.
+)
+
+func onSlices[T Element](ctx context.Context, comm *Comm, k call, input, output []T) error {
+	k.dtype, k.onSlices = dtypeOf[T](), true
+	return comm.run(ctx, nil, k, sliceOperand(input), sliceOperand(output))
+}
+
+func onBuffers[T Element](
+	ctx context.Context, comm *Comm, stream *Stream, k call, input, output *Buffer[T],
+) error {
+	k.dtype = dtypeOf[T]()
+	return comm.run(ctx, stream, k, input.operand(), output.operand())
+}
+
+// AllReduce reduces the ranks' inputs into every rank's output, which may be input itself.
+func AllReduce[T Element](ctx context.Context, comm *Comm, input, output []T, op Op) error {
+	return onSlices(ctx, comm, call{collective: CollectiveAllReduce, op: op}, input, output)
+}
+
+// AllReduceOn is [AllReduce] for buffers, on a stream.
+func AllReduceOn[T Element](
+	ctx context.Context, comm *Comm, stream *Stream, input, output *Buffer[T], op Op,
+) error {
+	return onBuffers(ctx, comm, stream, call{collective: CollectiveAllReduce, op: op}, input, output)
+}
+
+// AllGather joins the ranks' inputs, in rank order, in every rank's output. input may be this
+// rank's own part of output.
+func AllGather[T Element](ctx context.Context, comm *Comm, input, output []T) error {
+	return onSlices(ctx, comm, call{collective: CollectiveAllGather}, input, output)
+}
+
+// AllGatherOn is [AllGather] for buffers, on a stream.
+func AllGatherOn[T Element](
+	ctx context.Context, comm *Comm, stream *Stream, input, output *Buffer[T],
+) error {
+	return onBuffers(ctx, comm, stream, call{collective: CollectiveAllGather}, input, output)
+}
+
+// ReduceScatter reduces the ranks' inputs, and gives rank r part r of the result. output may be
+// this rank's own part of input.
+func ReduceScatter[T Element](ctx context.Context, comm *Comm, input, output []T, op Op) error {
+	return onSlices(ctx, comm, call{collective: CollectiveReduceScatter, op: op}, input, output)
+}
+
+// ReduceScatterOn is [ReduceScatter] for buffers, on a stream.
+func ReduceScatterOn[T Element](
+	ctx context.Context, comm *Comm, stream *Stream, input, output *Buffer[T], op Op,
+) error {
+	k := call{collective: CollectiveReduceScatter, op: op}
+	return onBuffers(ctx, comm, stream, k, input, output)
+}
+
+// Broadcast copies the root's input to every rank's output, which may be input itself. The other
+// ranks' input is ignored, and may be nil.
+func Broadcast[T Element](ctx context.Context, comm *Comm, input, output []T, root int) error {
+	return onSlices(ctx, comm, call{collective: CollectiveBroadcast, root: root}, input, output)
+}
+
+// BroadcastOn is [Broadcast] for buffers, on a stream.
+func BroadcastOn[T Element](
+	ctx context.Context, comm *Comm, stream *Stream, input, output *Buffer[T], root int,
+) error {
+	if comm.Rank() != root {
+		input = output
+	}
+	k := call{collective: CollectiveBroadcast, root: root}
+	return onBuffers(ctx, comm, stream, k, input, output)
+}
+
+// AllToAllTranspose turns W ranks' row-major inputs [rows, columns] into outputs
+// [rows/W, W*columns]: rank r gets part r of every rank's rows, side by side. W must divide rows,
+// and input and output must not overlap.
+func AllToAllTranspose[T Element](
+	ctx context.Context, comm *Comm, input, output []T, columns int,
+) error {
+	k := call{collective: CollectiveAllToAllTranspose, columns: columns}
+	return onSlices(ctx, comm, k, input, output)
+}
+
+// AllToAllTransposeOn is [AllToAllTranspose] for buffers, on a stream.
+func AllToAllTransposeOn[T Element](
+	ctx context.Context, comm *Comm, stream *Stream, input, output *Buffer[T], columns int,
+) error {
+	k := call{collective: CollectiveAllToAllTranspose, columns: columns}
+	return onBuffers(ctx, comm, stream, k, input, output)
+}
+
+// RMSNorm holds the operands of the fused norm, as slices or as buffers. A row is as long as
+// Weight, at most 32,768 elements. The other four have one length, a whole number of rows.
+type RMSNorm[M any] struct {
+	Input, Residual, Weight M
+	Epsilon                 float32
+	Output                  M // May be Input.
+	ResidualOutput          M // May be Residual.
+}
+
+// AllReduceRMSNorm sums Input over the ranks, adds Residual, and normalises each row:
+//
+//	ResidualOutput = AllReduce(Input) + Residual
+//	Output = ResidualOutput / sqrt(mean(ResidualOutput²) + Epsilon) * Weight
+func AllReduceRMSNorm[T NormElement](ctx context.Context, comm *Comm, norm RMSNorm[[]T]) error {
+	k := normCall[T](len(norm.Weight), norm.Epsilon)
+	k.onSlices = true
+	return comm.run(ctx, nil, k, sliceOperand(norm.Input), sliceOperand(norm.Output),
+		sliceOperand(norm.Residual), sliceOperand(norm.Weight), sliceOperand(norm.ResidualOutput))
+}
+
+// AllReduceRMSNormOn is [AllReduceRMSNorm] for buffers, on a stream.
+func AllReduceRMSNormOn[T NormElement](
+	ctx context.Context, comm *Comm, stream *Stream, norm RMSNorm[*Buffer[T]],
+) error {
+	k := normCall[T](norm.Weight.Len(), norm.Epsilon)
+	return comm.run(ctx, stream, k, norm.Input.operand(), norm.Output.operand(),
+		norm.Residual.operand(), norm.Weight.operand(), norm.ResidualOutput.operand())
+}
+
+func normCall[T NormElement](hiddenSize int, epsilon float32) call {
+	return call{
+		collective: CollectiveAllReduceRMSNorm,
+		dtype:      dtypeOf[T](),
+		columns:    hiddenSize,
+		epsilon:    epsilon,
+	}
+}
+
+// Barrier returns when every rank has reached it. On a GPU it uses the default stream.
+func Barrier(ctx context.Context, comm *Comm) error {
+	if err := BarrierOn(ctx, comm, nil); err != nil || comm.device == cpuOrdinal {
+		return err
+	}
+	return comm.Wait(ctx, nil)
+}
+
+// BarrierOn holds up the stream until every rank has reached it. On the CPU it is [Barrier].
+func BarrierOn(ctx context.Context, comm *Comm, stream *Stream) error {
+	return comm.run(ctx, stream, call{collective: CollectiveBarrier})
+}

@@ -1,0 +1,3 @@
+module allfold
+
+go 1.23

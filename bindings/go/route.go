@@ -1,0 +1,86 @@
+package allfold
+
+import "allfold/internal/capi"
+
+// Collective names a collective in [RouteOf].
+type Collective int32
+
+// The collectives.
+const (
+	CollectiveAllReduce Collective = iota
+	CollectiveAllGather
+	CollectiveReduceScatter
+	CollectiveBroadcast
+	CollectiveAllToAllTranspose
+	CollectiveBarrier
+	CollectiveAllReduceRMSNorm
+)
+
+// Backend is what carries a call's data.
+type Backend int32
+
+// The back ends.
+const (
+	BackendHost Backend = iota // Shared memory between CPU ranks.
+	BackendCUDA                // allfold's own kernels, over peer memory.
+	BackendNCCL
+)
+
+func (b Backend) String() string { return capi.Allfold_backend_get_name(capi.Allfold_backend(b)) }
+
+// Algorithm is how a back end carries out a call.
+type Algorithm int32
+
+// The algorithms.
+const (
+	AlgorithmOneShot   Algorithm = iota // One exchange.
+	AlgorithmTwoShot                    // Each rank reduces a shard, then the shards are gathered.
+	AlgorithmChunked                    // Two-shot for large messages.
+	AlgorithmDelegated                  // NCCL's own collective.
+	AlgorithmOrdered                    // NCCL moves the shards, and allfold reduces them.
+)
+
+func (a Algorithm) String() string {
+	return capi.Allfold_algorithm_get_name(capi.Allfold_algorithm(a))
+}
+
+// Route is the way that a call would take.
+type Route struct {
+	Backend   Backend
+	Algorithm Algorithm
+	Reason    string // Why, for people to read.
+}
+
+// RouteOf returns the route of a call on count elements of type T: a rank's part for all-gather and
+// reduce-scatter, and otherwise the whole input. Every rank gets the same answer.
+func RouteOf[T Element](comm *Comm, collective Collective, count int) (Route, error) {
+	if count < 0 {
+		return Route{}, invalid("count is %d; it must not be negative", count)
+	}
+	route := capi.NewAllfold_route()
+	defer capi.DeleteAllfold_route(route)
+	err := comm.use(func(comm uintptr) uintptr {
+		return capi.Allfold_comm_get_route(
+			comm, capi.Allfold_collective(collective), uint64(count), dtypeOf[T](), route)
+	})
+	if err != nil {
+		return Route{}, err
+	}
+	return Route{Backend(route.GetBackend()), Algorithm(route.GetAlgorithm()), route.GetReason()}, nil
+}
+
+// Counters returns how many calls this rank has made on one route, and their input bytes. A
+// captured call counts once, however often it is replayed.
+func (c *Comm) Counters(backend Backend, algorithm Algorithm) (calls, bytes uint64, err error) {
+	err = c.use(func(comm uintptr) uintptr {
+		return capi.Allfold_comm_get_counters(
+			comm, capi.Allfold_backend(backend), capi.Allfold_algorithm(algorithm), &calls, &bytes)
+	})
+	return calls, bytes, err
+}
+
+// DirectCalls returns how many finished calls and replays ran on registered buffers.
+func (c *Comm) DirectCalls() (calls uint64, err error) {
+	err = c.use(func(comm uintptr) uintptr { return capi.Allfold_comm_get_direct_calls(comm, &calls) })
+	return calls, err
+}
