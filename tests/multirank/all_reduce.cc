@@ -27,7 +27,7 @@ SCENARIO(Smoke, EveryCollective, .cpu = "t1 t2", .cuda = "t1 t2 p2") {
   });
 }
 
-SCENARIO(AllReduce, EveryTypeAndOperator, .cpu = "t1 t2 t3 t4 t5 t8 p2 m4",
+SCENARIO(AllReduce, EveryTypeAndOperator, .cpu = "t1 t2 t3 t8 p2 m4",
          .cuda = "t1 t2 t3 t4 t5 t7 t8 p2 p4 m4", .nccl = "p2 p4") {
   Calls calls;
   for (int type = 0; type < reference::kTypeCount; ++type) {

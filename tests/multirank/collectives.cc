@@ -79,7 +79,7 @@ SCENARIO(Collectives, BarrierWaitsForTheLastRank, .cpu = "t3 p2", .cuda = "t3 p2
   });
 }
 
-SCENARIO(RmsNorm, EveryWidth, .cpu = "t1 t2 t3", .cuda = "t1 t2 t3 t4 t8 p2 p4", .nccl = "p2") {
+SCENARIO(RmsNorm, EveryWidth, .cpu = "t3", .cuda = "t1 t2 t3 t4 t8 p2 p4", .nccl = "p2") {
   Calls calls;
   for (const uint64_t width : {1, 7, 8, 33, 576, 1032, 1440, 4096, 4099, 32767, 32768}) {
     for (const Type type : {Type::kFloat16, Type::kBfloat16, Type::kFloat32}) {

@@ -156,6 +156,24 @@ SCENARIO(Failure, AbortReleasesEveryRank, .cpu = "t3 p4", .cuda = "t3 t8 p2", .n
   stall.CarryOnWithout(ALLFOLD_RANK_NONE);
 }
 
+// Calls that are queued behind the one that fails must return too.
+SCENARIO(Failure, AbortDuringAReplay, .cuda = "t3 p2", .nccl = "p2") {
+  Comm comm = rank.Join({{"one_shot_max_size", "8K"}, {"two_shot_max_size", "16K"}});
+  Batch batch(comm, {{.count = 40'000},
+                     {.count = 8000},
+                     {},
+                     {.collective = ALLFOLD_COLLECTIVE_ALL_GATHER},
+                     {.collective = ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM, .columns = 512}});
+  const auto graph = batch.Capture();
+  batch.Replay(*graph);
+  batch.Load();
+  if (!rank.is_last()) graph->Launch();
+  rank.Barrier();
+  if (rank.index() == 0) allfold_comm_abort(comm.get(), nullptr);
+  MustBlame(comm.AwaitFailure(), ALLFOLD_ERROR_CODE_ABORTED, 0);
+  if (!rank.is_last()) batch.VerifyNotANumber();
+}
+
 SCENARIO(Failure, AnInterruptEndsABlockedCall, .cpu = "t2", .cuda = "t2") {
   bool interrupt = false;
   const Config config = rank.Configure();

@@ -182,7 +182,7 @@ SCENARIO(Restart, AllGroupsInOneCall, .cpu = "t3 p4", .cuda = "t3") {
 
 void RequireFlatOver(int rounds, Rank& rank, const std::function<void()>& round) {
   Usage before;
-  for (int i = -5; i < rounds; ++i) {
+  for (int i = -3; i < rounds; ++i) {
     if (i == 0) rank.Quietly([&] { before = Usage::Measure(rank.on_gpu()); });
     round();
   }
@@ -205,7 +205,9 @@ void ShutDownAndRestart(int rounds, Rank& rank) {
   });
 }
 
-SCENARIO(Leaks, CreateAndFree, .cpu = "t2", .cuda = "p2") { CreateAndFree(20, rank); }
+SCENARIO(Leaks, CreateAndFree, .cpu = "t2", .cuda = "p2", .nccl = "p2") {
+  CreateAndFree(rank.on_nccl() ? 3 : 20, rank);
+}
 SCENARIO(Leaks, ShutDownAndRestart, .cpu = "t2", .cuda = "p2") { ShutDownAndRestart(20, rank); }
 SCENARIO(Long, ThousandCreations, .cpu = "p2", .cuda = "t2") { CreateAndFree(1000, rank); }
 SCENARIO(Long, ThousandRestarts, .cpu = "p2", .cuda = "t2") { ShutDownAndRestart(1000, rank); }

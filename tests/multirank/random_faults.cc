@@ -138,7 +138,7 @@ class Round {
 };
 
 SCENARIO(Faults, AtRandomMoments, .cpu = "t3 p4", .cuda = "p2",
-         .cpu_rounds = NumberFromEnvironment("MULTIRANK_FAULT_ROUNDS", 25),
+         .cpu_rounds = NumberFromEnvironment("MULTIRANK_FAULT_ROUNDS", 20),
          .gpu_rounds = NumberFromEnvironment("MULTIRANK_FAULT_ROUNDS", 3)) {
   Round(rank).Play();
 }

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <string>
 #include <tuple>
@@ -31,13 +32,17 @@ class ScenarioTest : public testing::Test {
   void TestBody() override {
     // One fault can make every test wait for its timeout.
     if (seconds_lost > 4 * layout_.Timeout()) FAIL() << "not run, after too many failures";
+    if (unavailable.contains(layout_.route)) GTEST_SKIP() << unavailable[layout_.route];
     if (!team) team = std::make_unique<Team>(layout_);
     const Plan& plan = Scenarios()[scenario_].plan;
     const int rounds = layout_.on_gpu() ? plan.gpu_rounds : plan.cpu_rounds;
     for (int round = 0; round < rounds; ++round) {
       const double start = Now();
       const Verdict verdict = team->Run(scenario_, round);
-      if (verdict.kind == Verdict::kSkipped) GTEST_SKIP() << verdict.reason;
+      if (verdict.kind == Verdict::kSkipped) {
+        unavailable[layout_.route] = verdict.reason;
+        GTEST_SKIP() << verdict.reason;
+      }
       if (verdict.kind == Verdict::kFailed) {
         seconds_lost += Now() - start;
         FAIL() << verdict.reason << "in round " << round;
@@ -47,6 +52,7 @@ class ScenarioTest : public testing::Test {
 
  private:
   static inline std::unique_ptr<Team> team;  // Of the current layout, which is a test suite.
+  static inline std::map<Route, std::string> unavailable;
   static inline double seconds_lost = 0;
 
   Layout layout_;
