@@ -95,7 +95,7 @@ T Combine(T a, T b, Op op) {
 // T is the accumulator.
 template <typename T>
 Bytes ReduceAs(const std::vector<Bytes>& inputs, Type type, Op op) {
-  const auto load = [type](const Bytes& input, size_t i) {
+  const auto load = [&](const Bytes& input, size_t i) {
     if constexpr (std::is_integral_v<T>) {
       return Get<T>(input.data(), i);
     } else {
