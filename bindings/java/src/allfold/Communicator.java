@@ -1,0 +1,419 @@
+package allfold;
+
+import static allfold.Handle.BLOCKING;
+import static allfold.Handle.BRIEF;
+
+import java.time.Duration;
+import java.util.Objects;
+import java.util.Optional;
+import java.util.OptionalInt;
+import java.util.concurrent.TimeUnit;
+import java.util.function.BiConsumer;
+import java.util.function.Supplier;
+
+/**
+ * One rank's end of a set of ranks.
+ *
+ * <p>Every rank makes the <i>collective</i> calls, in the same order. On the CPU a collective on
+ * data blocks. On a GPU it is put on its stream, by default {@link CudaStream#DEFAULT}, and a
+ * failure shows at a later call or at {@link #await}. Its spans must be on this device.
+ *
+ * <p>Interrupting a thread that is blocked here, or joining, makes the call throw {@link
+ * AllfoldException.Aborted} and leaves the thread's interrupt status set. Except in {@link #await},
+ * it also aborts the communicator.
+ */
+public final class Communicator implements AutoCloseable {
+  /** A C call that takes a handle and has one output. */
+  private interface Fill {
+    void run(long pointer, long[] output);
+  }
+
+  private final Registrations registrations;
+  private final Handle handle;
+  private final BiConsumer<LogLevel, String> logHook;
+  private final int rank;
+  private final int worldSize;
+  private final Device device;
+
+  private Communicator(long pointer, BiConsumer<LogLevel, String> logHook, long hookNumber) {
+    this.logHook = logHook;
+    rank = Capi.allfold_comm_get_rank(pointer);
+    worldSize = Capi.allfold_comm_get_world_size(pointer);
+    device = new Device(Capi.allfold_comm_get_device(pointer));
+    // A local, because what the cleaner holds must not refer to this.
+    Registrations held = new Registrations();
+    registrations = held;
+    handle = new Handle("communicator", pointer, comm -> {
+      Capi.allfold_comm_free(comm);
+      Callbacks.remove(hookNumber);
+      held.clear();
+    }, comm -> Capi.allfold_comm_abort(comm, "it was closed during a call"));
+  }
+
+  /** Joins the {@code worldSize} ranks that hold {@code id}. Collective. */
+  public static Communicator join(UniqueId id, int rank, int worldSize, Config config) {
+    return make(
+        config, null, (c, out) -> Capi.allfold_comm_new(id.toBytes(), rank, worldSize, c, out));
+  }
+
+  /** Joins at the host and port where rank 0 listens. Collective. */
+  public static Communicator join(String host, int port, int rank, int worldSize, Config config) {
+    if (port < 1 || port > 65535)
+      throw AllfoldException.invalid("port " + port + " is not from 1 to 65535");
+    return make(config, null,
+        (c, out) -> Capi.allfold_comm_new_from_address(host, port, rank, worldSize, c, out));
+  }
+
+  /** Joins the ranks that {@code allfold run}, torchrun, mpirun or srun started. Collective. */
+  public static Communicator fromEnv(Config config) {
+    return make(config, null, Capi::allfold_comm_new_from_env);
+  }
+
+  /** As {@link #fromEnv(Config)}, with {@link Config#DEFAULT}. */
+  public static Communicator fromEnv() {
+    return fromEnv(Config.DEFAULT);
+  }
+
+  /**
+   * Makes a communicator of these ranks, numbered in ascending order. Every rank passes the same
+   * list, and those not in it get nothing. The group may outlive its parent. Collective.
+   */
+  public Optional<Communicator> group(Config config, int... ranks) {
+    return Optional.ofNullable(handle.get(BLOCKING,
+        comm
+        -> make(config, logHook,
+            (c, out) -> Capi.allfold_comm_new_group(comm, ranks, ranks.length, c, out))));
+  }
+
+  /** As {@link #group(Config, int...)}, with this communicator's settings. */
+  public Optional<Communicator> group(int... ranks) {
+    return group(Config.DEFAULT, ranks);
+  }
+
+  /** After a failure, makes a communicator of the ranks that are alive and make this call. */
+  public Communicator survivors(Config config) {
+    return handle.get(BLOCKING,
+        comm
+        -> make(config, logHook, (c, out) -> Capi.allfold_comm_new_from_survivors(comm, c, out)));
+  }
+
+  /** As {@link #survivors(Config)}, with this communicator's settings. */
+  public Communicator survivors() {
+    return survivors(Config.DEFAULT);
+  }
+
+  /** Returns this rank's number. */
+  public int rank() {
+    return handle.get(BRIEF, comm -> rank);
+  }
+
+  /** Returns the number of ranks. */
+  public int worldSize() {
+    return handle.get(BRIEF, comm -> worldSize);
+  }
+
+  /** Returns the CPU or a CUDA device. */
+  public Device device() {
+    return handle.get(BRIEF, comm -> device);
+  }
+
+  /** Returns the number that {@code rank} had in the communicator this one was made from. */
+  public int parentRank(int rank) {
+    return (int) query((comm, out) -> Capi.allfold_comm_get_parent_rank(comm, rank, out));
+  }
+
+  /** Returns the number that {@code rank} has in {@code other}, which descends from one join. */
+  public OptionalInt translateRank(int rank, Communicator other) {
+    long found = other.handle.get(
+        BRIEF, to -> query((comm, out) -> Capi.allfold_comm_translate_rank(comm, rank, to, out)));
+    return found == Capi.ALLFOLD_RANK_NONE ? OptionalInt.empty() : OptionalInt.of((int) found);
+  }
+
+  /** Sums {@code data} over the ranks, in place. Collective. */
+  public void allReduce(Span data) {
+    allReduce(data, data, Op.SUM);
+  }
+
+  /** As {@link #allReduce(Span, Span, Op, CudaStream)}, on the default stream. */
+  public void allReduce(Span input, Span output, Op op) {
+    allReduce(input, output, op, CudaStream.DEFAULT);
+  }
+
+  /** Reduces the inputs into every rank's {@code output}, which may be the input. Collective. */
+  public void allReduce(Span input, Span output, Op op, CudaStream stream) {
+    output.require("output", input.type(), input.count());
+    try (Call call = new Call(handle, device, stream)) {
+      Capi.allfold_comm_all_reduce(call.self, call.read("input", input), input.count(),
+          input.type().number, op.number, call.stream, call.write("output", output));
+      call.finish(registrations);
+    }
+  }
+
+  /** As the form with a stream, on the default stream. */
+  public void allReduceRmsNorm(
+      Span input, Span residual, Span weight, float epsilon, Span output, Span residualOutput) {
+    allReduceRmsNorm(input, residual, weight, epsilon, output, residualOutput, CudaStream.DEFAULT);
+  }
+
+  /**
+   * Sets {@code residualOutput} to the sum of the inputs plus {@code residual}, and {@code output}
+   * to its RMS norm times {@code weight}, whose length is that of a row. {@code output} may be
+   * {@code input}, and {@code residualOutput} may be {@code residual}. Collective.
+   */
+  public void allReduceRmsNorm(Span input, Span residual, Span weight, float epsilon, Span output,
+      Span residualOutput, CudaStream stream) {
+    DataType type = input.type();
+    long rows = input.divide("input", weight.count(), "the length of weight");
+    weight.require("weight", type, weight.count());
+    residual.require("residual", type, input.count());
+    output.require("output", type, input.count());
+    residualOutput.require("residualOutput", type, input.count());
+    if (output.sharesArrayElementsWith(residualOutput)) {
+      throw AllfoldException.invalid("output and residualOutput overlap");
+    }
+    try (Call call = new Call(handle, device, stream)) {
+      Capi.allfold_comm_all_reduce_rms_norm(call.self, call.read("input", input),
+          call.read("residual", residual), call.read("weight", weight), rows, weight.count(),
+          type.number, epsilon, call.stream, call.write("output", output),
+          call.write("residualOutput", residualOutput));
+      call.finish(registrations);
+    }
+  }
+
+  /** As {@link #allGather(Span, Span, CudaStream)}, on the default stream. */
+  public void allGather(Span input, Span output) {
+    allGather(input, output, CudaStream.DEFAULT);
+  }
+
+  /** Puts the inputs into every {@code output}, in rank order. Collective. */
+  public void allGather(Span input, Span output, CudaStream stream) {
+    output.require("output", input.type(), Math.multiplyExact(input.count(), worldSize));
+    try (Call call = new Call(handle, device, stream)) {
+      Capi.allfold_comm_all_gather(call.self, call.read("input", input), input.count(),
+          input.type().number, call.stream, call.write("output", output));
+      call.finish(registrations);
+    }
+  }
+
+  /** As {@link #reduceScatter(Span, Span, Op, CudaStream)}, on the default stream. */
+  public void reduceScatter(Span input, Span output, Op op) {
+    reduceScatter(input, output, op, CudaStream.DEFAULT);
+  }
+
+  /** Reduces the inputs, and gives rank r part r of the result. Collective. */
+  public void reduceScatter(Span input, Span output, Op op, CudaStream stream) {
+    output.require("output", input.type(), input.divide("input", worldSize, "the world size"));
+    try (Call call = new Call(handle, device, stream)) {
+      Capi.allfold_comm_reduce_scatter(call.self, call.read("input", input), output.count(),
+          input.type().number, op.number, call.stream, call.write("output", output));
+      call.finish(registrations);
+    }
+  }
+
+  /** Copies the {@code data} of {@code root} to every rank, in place. Collective. */
+  public void broadcast(Span data, int root) {
+    broadcast(data, data, root, CudaStream.DEFAULT);
+  }
+
+  /**
+   * Copies the {@code input} of {@code root} to every {@code output}. The other ranks' input is
+   * ignored and may be null. Collective.
+   */
+  public void broadcast(Span input, Span output, int root, CudaStream stream) {
+    if (root == rank)
+      output.require("output", input.type(), input.count());
+    try (Call call = new Call(handle, device, stream)) {
+      Capi.allfold_comm_broadcast(call.self, root == rank ? call.read("input", input) : 0,
+          output.count(), output.type().number, root, call.stream, call.write("output", output));
+      call.finish(registrations);
+    }
+  }
+
+  /** As {@link #alltoallTranspose(Span, Span, long, CudaStream)}, on the default stream. */
+  public void alltoallTranspose(Span input, Span output, long columns) {
+    alltoallTranspose(input, output, columns, CudaStream.DEFAULT);
+  }
+
+  /**
+   * With W ranks, turns row-major inputs [rows, columns] into outputs [rows / W, W * columns]: rank
+   * r gets part r of every rank's rows, side by side. Collective.
+   */
+  public void alltoallTranspose(Span input, Span output, long columns, CudaStream stream) {
+    long rows = columns == 0 && input.count() == 0 ? 0 : input.divide("input", columns, "columns");
+    output.require("output", input.type(), input.count());
+    try (Call call = new Call(handle, device, stream)) {
+      Capi.allfold_comm_alltoall_transpose(call.self, call.read("input", input), rows, columns,
+          input.type().number, call.stream, call.write("output", output));
+      call.finish(registrations);
+    }
+  }
+
+  /** As {@link #barrier(CudaStream)}, on the default stream. */
+  public void barrier() {
+    barrier(CudaStream.DEFAULT);
+  }
+
+  /** Completes when every rank has reached it: on a GPU, in stream order. Collective. */
+  public void barrier(CudaStream stream) {
+    try (Call call = new Call(handle, device, stream)) {
+      Capi.allfold_comm_barrier(call.self, call.stream);
+      call.finish(registrations);
+    }
+  }
+
+  /** Throws the communicator's first failure, if it has had one. */
+  public void check() {
+    handle.run(BRIEF, Capi::allfold_comm_check);
+  }
+
+  /** Waits until {@code stream} is idle and its results are good, or throws the failure. */
+  public void await(CudaStream stream) {
+    awaitMillis(stream, -1);
+  }
+
+  /** As {@link #await(CudaStream)}, but returns false if the timeout passes first. */
+  public boolean await(CudaStream stream, Duration timeout) {
+    return awaitMillis(stream, Math.max(0, TimeUnit.MILLISECONDS.convert(timeout)));
+  }
+
+  /** Fails the communicator on every rank, which releases blocked calls. The reason may be null. */
+  public void abort(String reason) {
+    handle.run(BRIEF,
+        comm -> Capi.allfold_comm_abort(comm, reason == null ? null : reason.replace('\0', ' ')));
+  }
+
+  /** Releases the workspace and the registrations until a {@link #restart}. Collective. */
+  public void shutdown() {
+    handle.run(BLOCKING, Capi::allfold_comm_shutdown);
+    registrations.clear();
+  }
+
+  /** Undoes a shutdown. Collective. */
+  public void restart() {
+    handle.run(BLOCKING, Capi::allfold_comm_restart);
+  }
+
+  /** Shuts down each group made from this, at any depth, but not this. Collective. */
+  public void shutdownGroups() {
+    handle.run(BLOCKING, Capi::allfold_comm_shutdown_groups);
+  }
+
+  /** Restarts each group made from this, at any depth. Collective. */
+  public void restartGroups() {
+    handle.run(BLOCKING, Capi::allfold_comm_restart_groups);
+  }
+
+  /** Returns whether this is between a shutdown and a restart. */
+  public boolean isShutDown() {
+    return handle.get(BRIEF, Capi::allfold_comm_is_shut_down);
+  }
+
+  /**
+   * Runs {@code capturing}, which captures graphs, and then registers the buffers of the captured
+   * calls, so that large ones replay with no staging copy. Those buffers stay allocated until
+   * {@link #clearCaptures}, a shutdown or {@link #close}. Collective.
+   */
+  public <T> T captureScope(Supplier<T> capturing) {
+    return handle.get(BRIEF, comm -> {
+      handle.run(BLOCKING, Capi::allfold_comm_begin_capture_scope);
+      registrations.setInScope(true);
+      try {
+        T result = capturing.get();
+        handle.run(BLOCKING, Capi::allfold_comm_end_capture_scope);
+        return result;
+      } catch (Throwable thrown) {
+        Capi.allfold_comm_cancel_capture_scope(comm);
+        throw thrown;
+      } finally {
+        registrations.setInScope(false);
+      }
+    });
+  }
+
+  /** Undoes the registrations of all capture scopes. Their graphs still work. Collective. */
+  public void clearCaptures() {
+    handle.run(BLOCKING, Capi::allfold_comm_clear_captures);
+    registrations.clearCaptures();
+  }
+
+  /**
+   * Spares large calls on {@code data} a staging copy. It stays allocated until {@link
+   * #unregister}, a shutdown or {@link #close}. It cannot be an array. Collective.
+   */
+  public void register(Span data) {
+    try (Call call = new Call(handle, device, CudaStream.DEFAULT)) {
+      Capi.allfold_comm_register_buffer(call.self, call.read("data", fixed(data)), data.size());
+      registrations.add(data);
+    }
+  }
+
+  /** Undoes one {@link #register}. Collective. */
+  public void unregister(Span data) {
+    handle.run(BLOCKING, comm -> Capi.allfold_comm_unregister_buffer(comm, fixed(data).start));
+    registrations.remove(data);
+  }
+
+  /** Returns the route of a call with the C API's {@code count}, the same on every rank. */
+  public Route route(Collective collective, long count, DataType type) {
+    long[] route = new long[3];
+    handle.run(BRIEF,
+        comm -> Capi.allfold_comm_get_route(comm, collective.number, count, type.number, route));
+    return new Route(Backend.of(route[0]), Algorithm.of(route[1]), Capi.text_at(route[2]));
+  }
+
+  /** Returns this rank's traffic on one route. */
+  public Counters counters(Backend backend, Algorithm algorithm) {
+    long[] bytes = new long[1];
+    long calls = query(
+        (comm, out)
+            -> Capi.allfold_comm_get_counters(comm, backend.number, algorithm.number, out, bytes));
+    return new Counters(calls, bytes[0]);
+  }
+
+  /** Returns how many finished calls and replays ran on registered buffers. */
+  public long directCalls() {
+    return query(Capi::allfold_comm_get_direct_calls);
+  }
+
+  /**
+   * Releases this rank's end, and never waits for a peer. If another thread is in a collective call
+   * or in {@link #await}, the communicator is aborted, and freed as that call returns.
+   */
+  @Override
+  public void close() {
+    handle.close();
+  }
+
+  /** Returns null for a rank that is left out of a group. */
+  private static Communicator make(
+      Config config, BiConsumer<LogLevel, String> parentHook, Fill join) {
+    Objects.requireNonNull(config, "config");
+    BiConsumer<LogLevel, String> hook = config.logHook != null ? config.logHook : parentHook;
+    long hookNumber = Callbacks.add(hook);
+    long[] comm = new long[1];
+    try {
+      config.withNative(hookNumber, pointer -> join.run(pointer, comm));
+    } finally {
+      if (comm[0] == 0)
+        Callbacks.remove(hookNumber);
+    }
+    return comm[0] == 0 ? null : new Communicator(comm[0], hook, hookNumber);
+  }
+
+  private static Span fixed(Span data) {
+    if (!data.memory.isArray())
+      return data;
+    throw AllfoldException.invalid("an array has no fixed address to register");
+  }
+
+  private long query(Fill getter) {
+    return handle.get(BRIEF, comm -> Handle.output(out -> getter.run(comm, out)));
+  }
+
+  private boolean awaitMillis(CudaStream stream, long timeout) {
+    try (Call call = new Call(handle, device, stream)) {
+      return Handle.output(out -> Capi.allfold_comm_wait(call.self, call.stream, timeout, out))
+          != 0;
+    }
+  }
+}

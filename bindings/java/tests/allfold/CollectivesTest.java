@@ -1,0 +1,199 @@
+package allfold;
+
+import static org.junit.Assert.assertArrayEquals;
+import static org.junit.Assert.assertEquals;
+import static org.junit.Assert.assertTrue;
+
+import java.nio.ByteBuffer;
+import java.nio.ByteOrder;
+import java.nio.FloatBuffer;
+import java.util.Arrays;
+import java.util.Random;
+import java.util.function.DoubleBinaryOperator;
+import org.junit.Test;
+
+/** Every collective and kind of memory, against plain Java. */
+public class CollectivesTest {
+  private static final int RANKS = 3;
+  private static final int COUNT = 1002;
+
+  private static float[] input(int rank) {
+    Random random = new Random(rank);
+    float[] values = new float[COUNT];
+    for (int i = 0; i < COUNT; ++i) values[i] = (float) random.nextGaussian();
+    return values;
+  }
+
+  private static float[] poisoned(int count) {
+    float[] values = new float[count];
+    Arrays.fill(values, -777f);
+    return values;
+  }
+
+  private static float[] reduced(Op op) {
+    DoubleBinaryOperator step = op == Op.PROD ? (a, b)
+        -> a * b
+        : op == Op.MAX ? Math::max
+    : op == Op.MIN     ? Math::min
+                       : Double::sum;
+    float[] result = input(0);
+    for (int rank = 1; rank < RANKS; ++rank) {
+      float[] next = input(rank);
+      for (int i = 0; i < COUNT; ++i) result[i] = (float) step.applyAsDouble(result[i], next[i]);
+    }
+    for (int i = 0; op == Op.AVG && i < COUNT; ++i) result[i] /= RANKS;
+    return result;
+  }
+
+  @Test
+  public void allReduceWithEveryOperator() throws Exception {
+    Ranks.run(RANKS, comm -> {
+      for (Op op : Op.values()) {
+        float[] input = input(comm.rank());
+        float[] output = poisoned(COUNT);
+        comm.allReduce(Span.of(input), Span.of(output), op);
+        assertArrayEquals(op.name(), reduced(op), output, 0);
+        assertArrayEquals(input(comm.rank()), input, 0);
+      }
+      comm.allReduce(Span.of(new float[0]));
+      comm.barrier();
+    });
+  }
+
+  @Test
+  public void allReduceOfEveryType() throws Exception {
+    Ranks.run(2, comm -> {
+      boolean first = comm.rank() == 0;
+      for (boolean signed : new boolean[] {true, false}) {
+        int value = first ? -5 : 7;
+        byte[] bytes = {(byte) value};
+        int[] ints = {value};
+        long[] longs = {(long) value << 40};
+        Span[] spans = {Span.of(bytes), Span.of(ints), Span.of(longs)};
+        DataType[] unsigned = {DataType.UINT8, DataType.UINT32, DataType.UINT64};
+        for (int i = 0; i < 3; ++i) {
+          Span span = signed ? spans[i] : spans[i].as(unsigned[i]);
+          comm.allReduce(span, span, Op.MAX);
+        }
+        long max = signed ? 7 : -5;
+        assertArrayEquals(
+            new long[] {max, max, max << 40}, new long[] {bytes[0], ints[0], longs[0]});
+      }
+      double[] doubles = {first ? 0.1 : 0.2};
+      comm.allReduce(Span.of(doubles));
+      assertEquals(0.1 + 0.2, doubles[0], 0);
+      // 1 + 2 = 3.
+      short[] half = {(short) (first ? 0x3c00 : 0x4000)};
+      short[] brain = {(short) (first ? 0x3f80 : 0x4000)};
+      comm.allReduce(Span.of(half, DataType.FLOAT16));
+      comm.allReduce(Span.of(brain, DataType.BFLOAT16));
+      assertEquals(0x4200, half[0]);
+      assertEquals(0x4040, brain[0]);
+    });
+  }
+
+  @Test
+  public void buffersAreUsedFromPositionToLimit() throws Exception {
+    Ranks.run(RANKS, comm -> {
+      int size = COUNT + 10;
+      ByteBuffer bytes = ByteBuffer.allocateDirect(4 * size).order(ByteOrder.nativeOrder());
+      FloatBuffer heap = FloatBuffer.allocate(size + 2).position(2).slice();
+      float[] expected = poisoned(size);
+      System.arraycopy(reduced(Op.SUM), 0, expected, 3, COUNT);
+      for (int kind = 0; kind < 3; ++kind) {
+        FloatBuffer floats = kind == 0 ? heap : bytes.asFloatBuffer();
+        floats.put(0, poisoned(size)).put(3, input(comm.rank())).position(3).limit(3 + COUNT);
+        comm.allReduce(kind < 2
+                ? Span.of(floats)
+                : Span.of(bytes.position(12).limit(12 + 4 * COUNT), DataType.FLOAT32));
+        assertEquals(3, floats.position());
+        float[] result = new float[size];
+        floats.clear().get(result);
+        assertArrayEquals(expected, result, 0);
+      }
+    });
+  }
+
+  @Test
+  public void deviceBuffersAndAddressesAbove32Bits() throws Exception {
+    Ranks.run(RANKS, comm -> {
+      // A block this large is a mapping of its own, near the top of the address space.
+      try (DeviceBuffer buffer = DeviceBuffer.allocate(Device.CPU, 64 << 20)) {
+        assertEquals(64 << 20, buffer.size());
+        assertTrue(buffer.address() > 1L << 32);
+        buffer.write(8, Span.of(input(comm.rank())), CudaStream.DEFAULT);
+        Span all = buffer.span(DataType.FLOAT32);
+        comm.register(all);
+        comm.allReduce(all.slice(2, COUNT),
+            Span.ofAddress(buffer.address() + 8000, COUNT, DataType.FLOAT32), Op.SUM);
+        comm.unregister(all);
+        float[] result = poisoned(COUNT);
+        buffer.read(8000, Span.of(result), CudaStream.DEFAULT);
+        assertArrayEquals(reduced(Op.SUM), result, 0);
+      }
+    });
+  }
+
+  @Test
+  public void gatherScatterAndBroadcast() throws Exception {
+    Ranks.run(RANKS, comm -> {
+      int rank = comm.rank();
+      float[] all = poisoned(RANKS * COUNT);
+      comm.allGather(Span.of(input(rank)), Span.of(all));
+      for (int r = 0; r < RANKS; ++r) {
+        assertArrayEquals(input(r), Arrays.copyOfRange(all, r * COUNT, (r + 1) * COUNT), 0);
+      }
+      int size = COUNT / RANKS;
+      float[] part = poisoned(size);
+      comm.reduceScatter(Span.of(input(rank)), Span.of(part), Op.MIN);
+      assertArrayEquals(
+          Arrays.copyOfRange(reduced(Op.MIN), rank * size, (rank + 1) * size), part, 0);
+
+      float[] data = input(rank);
+      comm.broadcast(Span.of(data), 1);
+      assertArrayEquals(input(1), data, 0);
+      comm.broadcast(rank == 2 ? Span.of(input(2)) : null, Span.of(data), 2, CudaStream.DEFAULT);
+      assertArrayEquals(input(2), data, 0);
+    });
+  }
+
+  @Test
+  public void transpose() throws Exception {
+    Ranks.run(RANKS, comm -> {
+      int columns = 2;
+      int rows = COUNT / columns / RANKS;
+      float[] output = poisoned(COUNT);
+      comm.alltoallTranspose(Span.of(input(comm.rank())), Span.of(output), columns);
+      for (int source = 0; source < RANKS; ++source) {
+        float[] input = input(source);
+        for (int i = 0; i < rows * columns; ++i) {
+          assertEquals(input[comm.rank() * rows * columns + i],
+              output[(i / columns * RANKS + source) * columns + i % columns], 0);
+        }
+      }
+    });
+  }
+
+  @Test
+  public void fusedNorm() throws Exception {
+    Ranks.run(RANKS, comm -> {
+      int hidden = COUNT / 2;
+      float[] weight = Arrays.copyOf(input(8), hidden);
+      float[] residual = input(9);
+      float[] output = poisoned(COUNT);
+      float[] sum = reduced(Op.SUM);
+      double[] squares = new double[2];
+      for (int i = 0; i < COUNT; ++i) {
+        sum[i] += residual[i];
+        squares[i / hidden] += (double) sum[i] * sum[i];
+      }
+      comm.allReduceRmsNorm(Span.of(input(comm.rank())), Span.of(residual), Span.of(weight), 0.25f,
+          Span.of(output), Span.of(residual));
+      assertArrayEquals(sum, residual, 0);
+      for (int i = 0; i < COUNT; ++i) {
+        assertEquals(sum[i] / Math.sqrt(squares[i / hidden] / hidden + 0.25) * weight[i % hidden],
+            output[i], 1e-5);
+      }
+    });
+  }
+}
