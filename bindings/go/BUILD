@@ -8,11 +8,10 @@ filegroup(
     srcs = glob(
         [
             "*.go",
-            "go.mod",
             "internal/**",
         ],
         exclude = ["*_test.go"],
-    ),
+    ) + ["go.mod"],
     visibility = ["//visibility:public"],
 )
 
@@ -38,6 +37,7 @@ filegroup(
 swig_wrapper(
     name = "swig",
     outs = [
+        # do not sort: the C wrapper comes first.
         "generated/capi_wrap.c",
         "generated/capi.go",
     ],
@@ -103,4 +103,18 @@ script_test(
     ],
     data = [":tests"],
     tags = ["gpu"],
+)
+
+script_test(
+    name = "docs_test",
+    src = "docs_test.py",
+    data = [
+        "example_test.go",
+        ":allfold",
+        ":cache",
+        "//capi:allfold.h",
+        "//capi:liballfold.so.1",
+        "//cli:allfold",
+        "//docs:go.md",
+    ],
 )

@@ -16,17 +16,12 @@ type operand struct {
 	goMemory unsafe.Pointer // Keeps a slice's elements alive.
 }
 
-// A stack may move, so a slice must be on the heap before its address is taken. Assigning it to
-// escaped, which never happens, makes the compiler put it there, as for a system call's argument.
-var (
-	never   bool
-	escaped unsafe.Pointer
-)
-
 func sliceOperand[T Element](slice []T) operand {
 	data := unsafe.Pointer(unsafe.SliceData(slice))
-	if never {
-		escaped = data
+	// A stack may move, so the slice must be on the heap before its address is taken. This
+	// assignment never happens, but makes the compiler put it there, as for a system call.
+	if capi.Swig_escape_always_false {
+		capi.Swig_escape_val = data
 	}
 	return operand{address: uintptr(data), length: len(slice), goMemory: data}
 }

@@ -135,9 +135,7 @@ var blockingCalls = map[string]func(context.Context, *allfold.Comm) error{
 		comm.Abort("to regroup")
 		return errOf(comm.Survivors(ctx, nil))
 	},
-	"restart": func(ctx context.Context, comm *allfold.Comm) error {
-		return errors.Join(comm.Shutdown(ctx), comm.Restart(ctx))
-	},
+	"shutdown": func(ctx context.Context, comm *allfold.Comm) error { return comm.Shutdown(ctx) },
 	"shutdown of groups": func(ctx context.Context, comm *allfold.Comm) error {
 		return comm.ShutdownGroups(ctx)
 	},
@@ -152,7 +150,9 @@ func TestCancellingAbortsEveryRank(t *testing.T) {
 			result := started(func() error { return call(ctx, comms[0]) })
 			cancel(cause)
 			fails(t, <-result, "rank 0", allfold.ErrAborted, context.Canceled, cause)
-			fails(t, allfold.Barrier(background, comms[1]), "rank 0", allfold.ErrAborted)
+			// Rank 0 may have reached the first barrier, which then passes if it outruns the abort.
+			err := errors.Join(allfold.Barrier(background, comms[1]), allfold.Barrier(background, comms[1]))
+			fails(t, err, "rank 0", allfold.ErrAborted)
 		})
 	}
 }
@@ -174,11 +174,11 @@ func TestCancellingReachesACallInsideAGroup(t *testing.T) {
 	comms.each(func(rank int, comm *allfold.Comm) {
 		groups[rank] = must(comm.Group(background, []int{0, 1}, nil))
 	})
-	// Only rank 0 has a group to restart, so it waits in there for rank 1, which has moved on.
-	ok(t, groups[0].Shutdown(background))
 	ctx, cancel := context.WithCancel(background)
-	result := started(func() error { return comms[0].RestartGroups(ctx) })
-	ok(t, comms[1].RestartGroups(background))
+	result := started(func() error { return comms[0].ShutdownGroups(ctx) })
+	// Rank 1's group refuses to shut down, which leaves rank 0 waiting inside its own.
+	err := groups[1].CaptureScope(background, func() error { return comms[1].ShutdownGroups(background) })
+	fails(t, err, "scope is open", allfold.ErrInvalidState)
 	cancel()
 	fails(t, <-result, "canceled", allfold.ErrAborted, context.Canceled)
 }
