@@ -6,15 +6,20 @@ die() {
   exit 1
 }
 
-# Prints the prefix that holds the conda environment described by the file $1, creating it on first
-# use. The prefix is named after the file's contents, so checkouts with the same pins share it.
+# Prints where the conda environment described by the file $1 belongs. The prefix is named after the
+# file's contents, so checkouts with the same pins share it.
+conda_prefix() {
+  echo "${XDG_CACHE_HOME:-$HOME/.cache}/allfold/env-$(grep -v '^ *#' "$1" | sha256sum | cut -c1-12)"
+}
+
+# Prints that prefix, creating the environment on first use.
 conda_environment() {
-  local file=$1 cache=${XDG_CACHE_HOME:-$HOME/.cache}/allfold prefix installer
-  prefix=$cache/env-$(grep -v '^ *#' "$file" | sha256sum | cut -c1-12)
+  local file=$1 prefix installer
+  prefix=$(conda_prefix "$file")
   if [[ ! -e $prefix/.complete ]]; then
     installer=$(type -P micromamba || type -P mamba || type -P conda || echo "${MAMBA_EXE:-${CONDA_EXE:-}}")
     [[ $installer ]] || die "micromamba, mamba or conda is needed to install the build tools, and none is on PATH"
-    mkdir -p "$cache"
+    mkdir -p "${prefix%/*}"
     (
       flock 9
       [[ -e $prefix/.complete ]] && exit
@@ -65,7 +70,8 @@ activate() {
 
   ALLFOLD_TOOLS=$(conda_environment "$1/environment.yml") || exit
   CUDA_PATH=$(cuda_toolkit "$1") || exit
-  export ALLFOLD_TOOLS CUDA_PATH
+  ALLFOLD_TORCH=$(conda_prefix "$1/tools/torch-environment.yml")
+  export ALLFOLD_TOOLS ALLFOLD_TORCH CUDA_PATH
   export JAVA_HOME=$ALLFOLD_TOOLS/lib/jvm CGO_ENABLED=1 GOTOOLCHAIN=local PYTHONNOUSERSITE=1
   unset GOROOT PYTHONHOME
   # tools/bin comes first because conda's own `bazel` splits arguments that contain spaces.

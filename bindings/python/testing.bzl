@@ -2,11 +2,14 @@
 
 load("//bazel:script.bzl", "script_binary", "script_test")
 
+# Loading all of PyTorch's kernels, as ranks that are threads would need, takes too long.
+_TORCH_ENV = {"CUDA_MODULE_LOADING": "LAZY"}
+
 def _attributes(src, torch, args, data, env):
     return {
         "args": (["$(rootpath %s)" % src] if torch else []) + args,
         "data": data + [src, Label(":package"), Label("//bindings/python/tests:support.py")],
-        "env": {"PYTHONPATH": "bindings/python/site:bindings/python/tests"} | env,
+        "env": {"PYTHONPATH": "bindings/python/site:bindings/python/tests"} | (_TORCH_ENV if torch else {}) | env,
         "src": Label(":torch_python.sh") if torch else src,
     }
 

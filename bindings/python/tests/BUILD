@@ -14,3 +14,53 @@ allfold_py_test(
 )
 
 allfold_py_test(name = "process_test")
+
+allfold_py_test(
+    name = "gpu_test",
+    tags = ["gpu"],
+)
+
+allfold_py_test(
+    name = "frameworks_gpu_test",
+    size = "medium",
+    env = {"CUDA_MODULE_LOADING": "LAZY"},
+    tags = ["gpu"],
+)
+
+allfold_py_test(
+    name = "torch_test",
+    size = "medium",
+    data = ["torch_ranks.py"],
+    torch = True,
+)
+
+allfold_py_test(
+    name = "torch_gpu_test",
+    size = "medium",
+    data = ["torch_ranks.py"],
+    tags = ["gpu"],
+    torch = True,
+)
+
+[
+    allfold_py_test(
+        name = "%s_docs_%s_test" % (page, device),
+        size = "medium",
+        src = "docs_test.py",
+        args = [
+            "docs/%s.md" % page,
+            device,
+        ],
+        data = ["//:docs/%s.md" % page],
+        tags = ["gpu"] if device == "gpu" else [],
+        torch = page == "pytorch",
+    )
+    for page in [
+        "python",
+        "pytorch",
+    ]
+    for device in [
+        "cpu",
+        "gpu",
+    ]
+]

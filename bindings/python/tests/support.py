@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pytest
 
 import allfold
 
@@ -59,6 +60,7 @@ def run_processes(
     arguments: Sequence[str],
     timeout: float = 240,
     environment: Callable[[int], dict[str, str]] = lambda rank: {},
+    stop: Callable[[subprocess.Popen[bytes]], None] = subprocess.Popen.kill,
 ) -> list[str]:
     """Runs Python once per rank with torchrun's variables, and returns each rank's output."""
     common = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1"}
@@ -79,11 +81,17 @@ def run_processes(
                 time.sleep(0.05)
         finally:
             for process in ranks:
-                process.kill()
+                if process.poll() is None:
+                    stop(process)
         codes, outputs = [rank.wait() for rank in ranks], [log.read_text() for log in logs]
     report = "".join(f"\n--- rank {rank}\n{text[-5000:]}" for rank, text in enumerate(outputs))
     assert not any(codes), f"exit statuses {codes}{report}"
     return outputs
+
+
+def skip_without_gpu() -> None:
+    if allfold.device_count() == 0:
+        pytest.skip("there is no GPU")
 
 
 def random_array(seed: int, shape: Any, dtype: Any) -> np.ndarray:

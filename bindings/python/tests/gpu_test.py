@@ -1,0 +1,150 @@
+"""Buffers, streams and graphs with no framework. The two ranks are threads on one GPU."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pytest
+from support import assert_same, communicators, in_threads, random_array, reduced, skip_without_gpu
+
+import allfold
+
+COUNT = 1 << 21
+
+
+class Rank:
+    def __init__(self, comm: allfold.Communicator) -> None:
+        self.comm, self.stream = comm, allfold.Stream(0)
+        self.input, self.output = allfold.Buffer(4 * COUNT, 0), allfold.Buffer(4 * COUNT, 0)
+
+    def views(self, *shape: int) -> tuple[allfold.View, allfold.View]:
+        return self.input.view("float32", shape), self.output.view("float32", shape)
+
+    def result(self, *shape: int) -> np.ndarray:
+        assert self.comm.wait(stream=self.stream, timeout=10)
+        data = self.output.read(4 * int(np.prod(shape)), stream=self.stream)
+        return np.frombuffer(data, "f4").reshape(shape)
+
+
+@pytest.fixture
+def ranks() -> Iterator[list[Rank]]:
+    skip_without_gpu()
+    with communicators(2, device=0, timeout=5, native_max_size="64M") as comms:
+        yield [Rank(comm) for comm in comms]
+    gc.collect()  # Freeing device memory amid the next test's calls would wait for them.
+
+
+def fill(ranks: list[Rank], seed: int, *shape: int) -> list[np.ndarray]:
+    inputs = [random_array(2 * seed + index, shape, "f4") for index in range(2)]
+    for rank, x in zip(ranks, inputs, strict=True):
+        rank.input.write(x, stream=rank.stream)
+        rank.output.write(b"\xa5" * min(2 * x.nbytes, 4 * COUNT), stream=rank.stream)
+    return inputs
+
+
+def test_every_collective(ranks: list[Rank]) -> None:
+    inputs = fill(ranks, 0, 4, 24)
+    halves, total = [np.split(x, 2) for x in inputs], reduced(inputs)
+    for name, expected in (
+        ("all_reduce", lambda _: total),
+        ("broadcast", lambda _: inputs[0]),
+        ("all_gather", lambda _: np.concatenate(inputs)),
+        ("reduce_scatter", lambda index: np.split(total, 2)[index]),
+        ("alltoall_transpose", lambda index: np.hstack([each[index] for each in halves])),
+    ):
+        shape = expected(0).shape
+        for rank in ranks:
+            x, out = rank.views(4, 24)[0], rank.views(*shape)[1]
+            getattr(rank.comm, name)(x, out, stream=rank.stream)
+            rank.comm.barrier(stream=rank.stream)
+        for index, rank in enumerate(ranks):
+            assert_same(rank.result(*shape), expected(index))
+    residual = random_array(9, (4, 24), "f4")
+    for rank in ranks:
+        rank.output.write(residual, stream=rank.stream)
+    for rank in ranks:
+        weight = rank.input.view("float32", 24, offset=4096)
+        rank.comm.all_reduce_rms_norm(*rank.views(4, 24), weight, stream=rank.stream)
+    for rank in ranks:
+        assert_same(rank.result(4, 24), total + residual)
+
+
+@pytest.mark.parametrize("count", [1000, COUNT])
+def test_a_graph_across_a_restart(ranks: list[Rank], count: int) -> None:
+    def capture(index: int) -> allfold.Graph:
+        rank = ranks[index]
+        with rank.comm.capture(), rank.stream.capture() as graph:
+            rank.comm.all_reduce(*rank.views(count), stream=rank.stream)
+        return graph
+
+    graphs = in_threads(2, capture)
+    for rank in ranks:
+        rank.stream.wait()
+    for seed in range(3):
+        if seed == 2:
+            assert (ranks[0].comm.direct_calls > 0) == (count == COUNT)
+            in_threads(2, lambda index: ranks[index].comm.shutdown())
+            in_threads(2, lambda index: ranks[index].comm.restart())
+        inputs = fill(ranks, seed, count)
+        if seed == 2:
+            for rank in ranks:
+                rank.input.close()  # The graph keeps it.
+        for graph in graphs:
+            graph.launch()
+        for rank in ranks:
+            assert_same(rank.result(count), reduced(inputs))
+    graphs[0].close()
+    with pytest.raises(allfold.InvalidStateError, match="the graph is closed"):
+        graphs[0].launch()
+
+
+def test_an_exception_ends_a_capture(ranks: list[Rank]) -> None:
+    rank = ranks[0]
+    with pytest.raises(KeyError), rank.comm.capture(), rank.stream.capture() as graph:
+        raise KeyError
+    assert graph.closed
+    rank.stream.wait()  # It would refuse a stream that is still being captured.
+
+
+def test_the_cuda_array_interface_and_registration(ranks: list[Rank]) -> None:
+    class Foreign:
+        def __init__(self, buffer: allfold.Buffer, stream: allfold.Stream, **fields: Any) -> None:
+            self.__cuda_array_interface__ = {
+                "version": 3,
+                "shape": (COUNT,),
+                "typestr": "<f4",
+                "data": (buffer.address, False),
+                "stream": stream.handle,
+            } | fields
+
+    inputs = fill(ranks, 0, COUNT)
+    for name in ("input", "output"):
+        in_threads(2, lambda i, name=name: ranks[i].comm.register_buffer(getattr(ranks[i], name)))
+    for rank in ranks:
+        rank.comm.all_reduce(Foreign(rank.input, rank.stream), Foreign(rank.output, rank.stream))
+    for rank in ranks:
+        assert_same(rank.result(COUNT), reduced(inputs))
+        assert rank.comm.direct_calls > 0
+    first = ranks[0]
+    for message, x in (
+        ("not contiguous", Foreign(first.input, first.stream, strides=(8,))),
+        ("read-only", Foreign(first.input, first.stream, data=(first.input.address, True))),
+        ("x is on cpu, but must be on cuda:0", inputs[0]),
+    ):
+        with pytest.raises(allfold.InvalidArgumentError, match=message):
+            first.comm.all_reduce(x)
+
+
+def test_an_abort_ends_a_wait(ranks: list[Rank]) -> None:
+    first, second = ranks
+    first.comm.barrier(stream=first.stream)
+    assert not first.comm.wait(stream=first.stream, timeout=0.05)
+    second.comm.abort("enough")
+    with pytest.raises(allfold.AbortedError, match="enough"):
+        first.comm.wait(stream=first.stream)
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

@@ -1,0 +1,190 @@
+"""One of two ranks that check allfold with PyTorch. It prints a line for each check that passes.
+
+Usage: torch_ranks.py DEVICE CHECK...
+"""
+
+import datetime
+import faulthandler
+import sys
+from collections.abc import Callable
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import OnlyDlpack
+from torch import Tensor
+from torch.testing import assert_close
+
+import allfold
+import allfold.torch as at
+from allfold import Communicator
+
+DEVICE = torch.device(sys.argv[1])
+
+
+def both(seed: int, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The inputs of both ranks."""
+    return torch.randn(2, *shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE, dtype)
+
+
+def same(actual: Tensor, expected: Tensor) -> None:
+    assert_close(actual, expected, rtol=0, atol=0)
+
+
+def every_op(comm: Communicator, x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    at.barrier(comm)
+    return (
+        at.all_reduce(comm, x.T, "max"),
+        at.all_gather(comm, x),
+        at.reduce_scatter(comm, x),
+        at.broadcast(comm, x, 1),
+        at.alltoall_transpose(comm, x),
+        *at.all_reduce_rms_norm(comm, x, residual, weight, 0.5),
+    )
+
+
+def check_every_op(comm: Communicator, call: Callable[..., tuple[Tensor, ...]], rows: int) -> None:
+    xs, residual, weight = both(rows, rows, 40), both(1, rows, 40)[0], both(2, 40)[0]
+    x, total = xs[comm.rank].clone(), xs[0] + xs[1]
+    largest, joined, part, copy, turned, normed, summed = call(comm, x, residual, weight)
+    same(largest, xs.amax(0).T)
+    same(joined, xs.flatten(0, 1))
+    same(part, total.chunk(2)[comm.rank])
+    same(copy, xs[1])
+    same(turned, torch.hstack([each.chunk(2)[comm.rank] for each in xs]))
+    same(summed, total + residual)
+    assert_close(normed, torch.rms_norm(total + residual, (40,), weight, 0.5))
+    same(x, xs[comm.rank])
+
+
+def tensors(comm: Communicator) -> None:
+    for dtype in (torch.bfloat16, torch.float16, torch.int64):
+        xs = both(0, 3, 7, dtype=dtype)
+        for wrap in (lambda x: x, OnlyDlpack):
+            x = xs.clone()[comm.rank]  # One of them starts inside its storage.
+            comm.all_reduce(wrap(x))
+            same(x, xs[0] + xs[1])
+    for dtype in (torch.bool, torch.int16, torch.float8_e4m3fn, torch.complex64):
+        xs = both(0, 3, 7, dtype=dtype)
+        joined = comm.all_gather(xs[comm.rank])
+        assert joined.dtype == dtype
+        same(joined.view(torch.uint8), xs.flatten(0, 1).view(torch.uint8))
+    xs = both(0)
+    same(comm.all_reduce(torch.nn.Parameter(xs[comm.rank].clone())), xs.sum())
+    assert comm.all_gather(xs.new_empty(0, 3)).shape == (0, 3)
+    square = both(0, 2)
+    for message, x in (
+        ("not contiguous", square.T),
+        ("not contiguous", square.cpu().to_sparse().to(DEVICE)),
+        ("conjugated", square.to(torch.complex64).conj()),
+        ("x is on", square.to("meta" if DEVICE.type == "cpu" else "cpu")),
+    ):
+        with pytest.raises(allfold.InvalidArgumentError, match=message):
+            comm.broadcast(x)
+
+
+def eager(comm: Communicator) -> None:
+    check_every_op(comm, every_op, 4)
+
+
+def subgroup(comm: Communicator) -> None:
+    group = dist.new_group([1], backend="gloo")
+    if comm.rank == 0:
+        with pytest.raises(allfold.InvalidArgumentError, match="not a member"):
+            at.from_process_group(group)
+    else:
+        with at.from_process_group(group, device="cpu") as alone:
+            assert (alone.rank, alone.world_size) == (0, 1)
+    with pytest.raises(allfold.InvalidArgumentError):  # On both, though only rank 0 sees why.
+        at.from_process_group(address="127.0.0.1:port")
+
+
+def compiled(comm: Communicator) -> None:
+    function = torch.compile(every_op, fullgraph=True, dynamic=True)
+    for rows in (4, 6):
+        check_every_op(comm, function, rows)
+
+
+def order(comm: Communicator) -> None:
+    """No call depends on another, one result is unused, and two calls look alike."""
+
+    def calls(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, ...]:
+        first = at.all_reduce(comm, a)
+        at.all_gather(comm, b)
+        at.barrier(comm)
+        second, third = at.all_reduce(comm, c), at.all_reduce(comm, c)
+        return at.broadcast(comm, b), third, second, first
+
+    # The eager rank makes the calls as written, and a call out of turn is a MismatchError.
+    function = torch.compile(calls, fullgraph=True) if comm.rank == 0 else calls
+    inputs = both(0, 100_000), both(1, 5), both(2, 9)
+    results = function(*(xs[comm.rank] for xs in inputs))
+    a, b, c = inputs
+    for actual, expected in zip(results, (b[0], c.sum(0), c.sum(0), a.sum(0)), strict=True):
+        same(actual, expected)
+
+
+def current_stream(comm: Communicator) -> None:
+    xs, x, side = both(0, 1000), torch.zeros(1000, device=DEVICE), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)  # A call on any other stream would run before the copy.
+        x.copy_(xs[comm.rank])
+        comm.all_reduce(x)
+        assert comm.wait() and side.query()
+    same(x, xs.sum(0))
+
+
+def captured(comm: Communicator) -> None:
+    """A small call, a large one and one of PyTorch's own NCCL, in one graph."""
+    small, large = (torch.zeros(size, device=DEVICE) for size in (1024, 6 << 20))
+
+    def step() -> tuple[Tensor, ...]:
+        theirs = small * 2
+        dist.all_reduce(theirs)
+        return at.all_reduce(comm, theirs), comm.all_reduce(large + 1)
+
+    step()
+    graph, before = torch.cuda.CUDAGraph(), comm.direct_calls
+    with comm.capture(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        results = step()
+    for seed in range(3):
+        if seed == 2:
+            comm.clear_captures()
+        smalls, larges = both(seed, len(small)), both(seed, len(large))
+        small.copy_(smalls[comm.rank])
+        large.copy_(larges[comm.rank])
+        graph.replay()
+        comm.wait()
+        same(results[0], smalls.sum(0) * 4)
+        same(results[1], (larges + 1).sum(0))
+    expandable = any(part["is_expandable"] for part in torch.cuda.memory_snapshot())
+    chunked = comm.route("all_reduce", len(large), "float32").algorithm == "chunked"
+    print(f"expandable {expandable}, chunked {chunked}, direct {comm.direct_calls - before}")
+    assert (comm.direct_calls > before) == (chunked and not expandable)
+
+
+def main() -> None:
+    faulthandler.enable()
+    on_gpu = DEVICE.type == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        print("this PyTorch has no CUDA")
+        return
+    if on_gpu:
+        faulthandler.dump_traceback_later(50)
+        torch.cuda.set_device(DEVICE)
+    seconds = 30 if on_gpu else 200  # A rank may be compiling.
+    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=datetime.timedelta(0, seconds))
+    options = {"host_id": "one", "native_max_size": "64M"} if on_gpu else {"device": "cpu"}
+    with at.from_process_group(timeout=seconds, **options) as comm, torch.no_grad():
+        assert (comm.rank, comm.device) == (dist.get_rank(), str(DEVICE))
+        for name in sys.argv[2:]:
+            globals()[name](comm)
+            comm.wait()
+            print("passed", name)
+        assert {backend for backend, _ in comm.counters()} == {"cuda" if on_gpu else "host"}
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

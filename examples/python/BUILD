@@ -1,0 +1,40 @@
+load("//bindings/python:testing.bzl", "allfold_py_test")
+
+filegroup(
+    name = "generate",
+    srcs = [
+        "collectives.py",
+        "generate.py",
+        "llama.py",
+    ],
+    visibility = ["//bench:__subpackages__"],
+)
+
+allfold_py_test(
+    name = "generate_test",
+    size = "large",
+    data = [
+        ":generate",
+        "//cli:allfold",
+    ],
+    env_inherit = [
+        "HF_ENDPOINT",
+        "HF_HOME",
+        "HF_HUB_DISABLE_XET",
+        "HF_HUB_DOWNLOAD_TIMEOUT",
+        "HF_HUB_ETAG_TIMEOUT",
+        "HF_HUB_OFFLINE",
+        "HTTPS_PROXY",
+        "SSL_CERT_FILE",
+        "https_proxy",
+    ],
+    torch = True,
+)
+
+allfold_py_test(
+    name = "generate_gpu_test",
+    size = "medium",
+    data = [":generate"],
+    tags = ["gpu"],
+    torch = True,
+)
