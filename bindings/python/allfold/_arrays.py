@@ -11,13 +11,14 @@ from allfold._memory import Buffer, View, read_view, read_whole_buffer
 from allfold._names import CPU, device_name, dtype_of
 from allfold._operand import Operand, not_contiguous, read_only, wrong_device
 from allfold._protocols import read_any, read_dlpack
-from allfold._streams import OwnStream, torch_stream_getter
+from allfold._streams import torch_stream_getter
 
 Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class _Framework:
+    # Takes the array, its name in messages, the device and the call's stream, if that is chosen.
     read: Callable[[Any, str, int, int | None], Operand]
     new_like: Callable[[Any, Shape], Any] | None = None
     immutable: bool = False
@@ -25,18 +26,19 @@ class _Framework:
 
 def _torch(torch: Any) -> _Framework:
     # DLPack would cost several microseconds, and refuses parameters.
-    current_stream, strided = torch_stream_getter(torch), torch.strided
+    current_stream = torch_stream_getter(torch)
 
     def read(x: Any, name: str, device: int, stream: int | None) -> Operand:
         if not (x.is_cpu if device == CPU else x.is_cuda and x.get_device() == device):
             raise wrong_device(name, x.device, device)
-        if x.layout is not strided or not x.is_contiguous():
+        if not x.is_contiguous():
             raise not_contiguous(name)
-        dtype = dtype_of(x.dtype)
-        if x.is_neg() or (not dtype.reducible and (x.is_conj() or x.is_quantized)):
+        dtype, count = dtype_of(x.dtype), x.numel()
+        # A lazy negation is the imaginary part of a conjugate, so contiguous only as one element.
+        if (count == 1 and x.is_neg()) or (not dtype.reducible and (x.is_conj() or x.is_quantized)):
             raise InvalidArgumentError(f"{name} is quantised, or lazily negated or conjugated")
         own_stream = current_stream(device) if stream is None and device != CPU else 0
-        return Operand(x.data_ptr(), x.shape, x.numel(), dtype, True, x, own_stream)
+        return Operand(x.data_ptr(), x.shape, count, dtype, True, x, own_stream)
 
     return _Framework(read, lambda x, shape: x.new_empty(shape))
 
@@ -102,52 +104,50 @@ class _Frameworks(dict[type, _Framework]):
         return found
 
 
-_FRAMEWORKS = _Frameworks()
+FRAMEWORKS = _Frameworks()
 
 
-def read(array: Any, name: str, device: int, stream: int | None) -> Operand:
-    """Describes the argument `name` of a call on `stream`, if that is chosen yet."""
-    operand = _FRAMEWORKS[type(array)].read(array, name, device, stream)
-    if type(stream) is OwnStream and stream.captured is not None:
-        stream.captured.append(operand)
-    return operand
-
-
-def read_like(
-    array: Any, name: str, device: int, stream: int, source: Operand, *shapes: Shape
-) -> Operand:
-    """Describes an argument that must have the type of `source` and one of `shapes`."""
-    operand = read(array, name, device, stream)
+def _mismatch(name: str, operand: Operand, source: Operand, *shapes: Shape) -> InvalidArgumentError:
     if operand.dtype is not source.dtype:
-        raise InvalidArgumentError(f"{name} is {operand.dtype.name}, but x is {source.dtype.name}")
+        return InvalidArgumentError(f"{name} is {operand.dtype.name}, but x is {source.dtype.name}")
     if operand.shape not in shapes:
         expected = " or ".join(str(tuple(shape)) for shape in dict.fromkeys(shapes))
-        raise InvalidArgumentError(f"{name} has shape {tuple(operand.shape)}, not {expected}")
-    return operand
+        return InvalidArgumentError(f"{name} has shape {tuple(operand.shape)}, not {expected}")
+    return read_only(name)
 
 
-def output(
+def read_input(
+    array: Any, name: str, device: int, stream: int, source: Operand, shape: Shape
+) -> Operand:
+    """Describes an argument that must have `shape`, and the type of `source`."""
+    operand = FRAMEWORKS[type(array)].read(array, name, device, stream)
+    if operand.dtype is source.dtype and operand.shape == shape:
+        return operand
+    raise _mismatch(name, operand, source, shape)
+
+
+def read_output(
     x: Any, out: Any, name: str, device: int, stream: int, source: Operand, *shapes: Shape
 ) -> tuple[Any, Operand]:
-    """Describes `out` or, if that is None, a new array of the framework of `x`."""
+    """Describes `out`, which must have one of `shapes`. For None it makes an array like `x`."""
     if out is not None:
-        operand = read_like(out, name, device, stream, source, *shapes)
-        if not operand.writable:
-            raise read_only(name)
-        return out, operand
-    new_like = _FRAMEWORKS[type(x)].new_like
+        operand = FRAMEWORKS[type(out)].read(out, name, device, stream)
+        if operand.dtype is source.dtype and operand.writable and operand.shape in shapes:
+            return out, operand
+        raise _mismatch(name, operand, source, *shapes)
+    new_like = FRAMEWORKS[type(x)].new_like
     if new_like is None:
         raise InvalidArgumentError(f"pass {name}: allfold cannot make a new {type(x).__name__}")
     out = new_like(x, shapes[0])
-    return out, read(out, name, device, stream)
+    return out, FRAMEWORKS[type(out)].read(out, name, device, stream)
 
 
 def in_place_output(
     x: Any, x_name: str, source: Operand, out: Any, name: str, device: int, stream: int
 ) -> tuple[Any, Operand]:
-    """As `output`, but the default is `x` itself, unless its framework has no such writes."""
+    """As `read_output`, but None means `x` itself, unless its framework has no such writes."""
     if out is None and source.writable:
         return x, source
-    if out is None and not _FRAMEWORKS[type(x)].immutable:
+    if out is None and not FRAMEWORKS[type(x)].immutable:
         raise read_only(x_name)
-    return output(x, out, name, device, stream, source, source.shape)
+    return read_output(x, out, name, device, stream, source, source.shape)

@@ -4,12 +4,12 @@ import math
 from typing import Any, TypeVar, overload
 
 from allfold import _allfold as c
-from allfold._arrays import in_place_output, output, read, read_like
+from allfold._arrays import FRAMEWORKS, in_place_output, read_input, read_output
 from allfold._errors import InvalidArgumentError
 from allfold._handle import Resource
 from allfold._names import OPS, Op, not_reducible
 from allfold._operand import Operand
-from allfold._streams import stream_or_current, stream_value
+from allfold._streams import OwnStream, stream_or_current, stream_value
 
 Array = TypeVar("Array")
 
@@ -19,16 +19,19 @@ class Collectives(Resource):
     _world_size: int
 
     def _begin(self, x: Any, stream: Any) -> tuple[Operand, int]:
-        if stream is None:
-            source = read(x, "x", self._device, None)
-            return source, source.stream
-        value = stream if type(stream) is int else stream_value(stream)
-        return read(x, "x", self._device, value), value
+        value = stream if stream is None or type(stream) is int else stream_value(stream)
+        source = FRAMEWORKS[type(x)].read(x, "x", self._device, value)
+        return source, source.stream if value is None else value
 
-    def _end(self, stream: Any, value: int, source: Operand, *others: Operand) -> None:
-        # Nothing else would order a framework that hides its stream after this call.
-        if stream is None and (source.opaque or any(other.opaque for other in others)):
-            c.allfold_comm_wait(self._handle, value, -1)
+    def _end(self, stream: Any, value: int, *operands: Operand) -> None:
+        if type(value) is OwnStream and value.captured is not None:
+            value.captured += operands
+        if stream is not None:
+            return
+        for operand in operands:
+            if operand.opaque:  # Nothing else would order its framework after this call.
+                c.allfold_comm_wait(self._handle, value, -1)
+                return
 
     def _rows_per_rank(self, source: Operand) -> int:
         if not source.shape or source.shape[0] % self._world_size:
@@ -50,11 +53,14 @@ class Collectives(Resource):
         dtype = source.dtype
         if not dtype.reducible:
             raise not_reducible(dtype)
-        out, target = in_place_output(x, "x", source, out, "out", self._device, value)
+        if out is not None:
+            out, target = read_output(x, out, "out", self._device, value, source, source.shape)
+        else:
+            out, target = in_place_output(x, "x", source, None, "out", self._device, value)
         c.allfold_comm_all_reduce(
             self._handle, source.address, source.count, dtype.code, OPS[op], value, target.address
         )
-        if source.opaque or target.opaque:
+        if source.opaque or target.opaque or type(value) is OwnStream:
             self._end(stream, value, source, target)
         return out
 
@@ -79,8 +85,8 @@ class Collectives(Resource):
             raise not_reducible(source.dtype)
         if not shape:
             raise InvalidArgumentError("x has no dimension to normalise")
-        addend = read_like(residual, "residual", device, value, source, shape)
-        scale = read_like(weight, "weight", device, value, source, (shape[-1],))
+        addend = read_input(residual, "residual", device, value, source, shape)
+        scale = read_input(weight, "weight", device, value, source, (shape[-1],))
         normed, target = in_place_output(x, "x", source, out, "out", device, value)
         summed, sum_target = in_place_output(
             residual, "residual", addend, residual_out, "residual_out", device, value
@@ -106,7 +112,9 @@ class Collectives(Resource):
         source, value = self._begin(x, stream)
         ranks, shape, dtype = self._world_size, source.shape, source.dtype
         joined = (ranks * math.prod(shape[:1]), *shape[1:])
-        out, target = output(x, out, "out", self._device, value, source, joined, (ranks, *shape))
+        out, target = read_output(
+            x, out, "out", self._device, value, source, joined, (ranks, *shape)
+        )
         count = source.count * dtype.units
         c.allfold_comm_all_gather(
             self._handle, source.address, count, dtype.code, value, target.address
@@ -123,7 +131,7 @@ class Collectives(Resource):
         if not dtype.reducible:
             raise not_reducible(dtype)
         shapes = [(rows, *rest), rest] if rows == 1 else [(rows, *rest)]
-        out, target = output(x, out, "out", self._device, value, source, *shapes)
+        out, target = read_output(x, out, "out", self._device, value, source, *shapes)
         c.allfold_comm_reduce_scatter(
             self._handle, source.address, target.count, dtype.code, OPS[op], value, target.address
         )
@@ -148,7 +156,7 @@ class Collectives(Resource):
             raise InvalidArgumentError(f"x has shape {tuple(source.shape)}, but must be a matrix")
         (rows, columns), dtype = source.shape, source.dtype
         shape = (self._rows_per_rank(source), self._world_size * columns)
-        out, target = output(x, out, "out", self._device, value, source, shape)
+        out, target = read_output(x, out, "out", self._device, value, source, shape)
         columns *= dtype.units
         c.allfold_comm_alltoall_transpose(
             self._handle, source.address, rows, columns, dtype.code, value, target.address

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from allfold import _allfold as c
-from allfold._arrays import read
 from allfold._collectives import Collectives
 from allfold._config import Logger, Sink, new_config
 from allfold._errors import InvalidArgumentError, InvalidStateError
@@ -238,14 +237,14 @@ class Communicator(Collectives):
 
     def register_buffer(self, x: Any) -> None:
         """Spares large calls on `x` a staging copy, and keeps `x` alive. Collective."""
-        operand = read(x, "x", self._device, None)
+        operand = self._begin(x, None)[0]
         size = operand.count * operand.dtype.size
         c.allfold_comm_register_buffer(self._handle, operand.address, size)
         self._registered.append(operand)
 
     def unregister_buffer(self, x: Any) -> None:
         """Undoes one `register_buffer`. Collective."""
-        address = read(x, "x", self._device, None).address
+        address = self._begin(x, None)[0].address
         c.allfold_comm_unregister_buffer(self._handle, address)
         for operand in [each for each in self._registered if each.address == address][:1]:
             self._registered.remove(operand)

@@ -9,7 +9,8 @@ from allfold._names import DType, device_name
 class Operand:
     """Contiguous elements on the communicator's device."""
 
-    __slots__ = ("address", "count", "dtype", "opaque", "owner", "shape", "stream", "writable")
+    __slots__ = ("address", "count", "dtype", "owner", "shape", "stream", "writable")
+    opaque = False
 
     def __init__(
         self,
@@ -28,7 +29,13 @@ class Operand:
         self.writable = writable
         self.owner = owner  # Keeps the memory in place.
         self.stream = stream  # Where the array's framework queues its work.
-        self.opaque = False  # Whether it is on a GPU, and its framework does not tell the stream.
+
+
+class OpaqueOperand(Operand):
+    """An array on a GPU whose framework does not tell its stream."""
+
+    __slots__ = ()
+    opaque = True
 
 
 def wrong_device(name: str, where: object, device: int) -> InvalidArgumentError:

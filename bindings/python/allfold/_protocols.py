@@ -8,7 +8,7 @@ from typing import Any
 from allfold import _allfold as c
 from allfold._errors import InvalidArgumentError
 from allfold._names import CPU, DType, device_name, dtype_named
-from allfold._operand import Operand, not_contiguous, wrong_device
+from allfold._operand import OpaqueOperand, Operand, not_contiguous, wrong_device
 
 _DLPACK_HOST = (1, 3)  # Pageable and pinned.
 _DLPACK_CUDA = (2, 13)  # Plain and managed.
@@ -65,9 +65,8 @@ def read_dlpack(array: Any, name: str, device: int, stream: int | None) -> Opera
     _check_strides(name, shape, strides, 1)
     other_name = f"float8_{_DLPACK_FLOAT8[code]}" if code in _DLPACK_FLOAT8 else f"dlpack{code}"
     dtype = _dtype(_DLPACK_KINDS.get(code) if lanes == 1 else None, size, other_name)
-    operand = Operand(address, shape, math.prod(shape), dtype, writable, (array, capsule))
-    operand.opaque = device != CPU
-    return operand
+    operand = Operand if device == CPU else OpaqueOperand
+    return operand(address, shape, math.prod(shape), dtype, writable, (array, capsule))
 
 
 def read_cuda_interface(array: Any, name: str, device: int, stream: int | None) -> Operand:

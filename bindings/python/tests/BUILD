@@ -51,7 +51,7 @@ allfold_py_test(
             "docs/%s.md" % page,
             device,
         ],
-        data = ["//:docs/%s.md" % page],
+        data = ["//docs:%s.md" % page],
         tags = ["gpu"] if device == "gpu" else [],
         torch = page == "pytorch",
     )

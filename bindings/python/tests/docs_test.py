@@ -1,6 +1,7 @@
 """Runs the Python blocks of a page, in order, as one program on two ranks.
 
-Usage: docs_test.py PAGE cpu|gpu. The blocks that start with "# On a GPU" run only with `gpu`.
+Usage: docs_test.py PAGE cpu|gpu. After the first block, `gpu` runs those that start with
+"# On a GPU", and `cpu` the others.
 """
 
 import importlib.util
@@ -17,8 +18,9 @@ SKIPPED = 77
 
 def main(page: str, device: str) -> int:
     blocks = re.findall(r"^```python\n(.*?)^```", Path(page).read_text(), re.DOTALL | re.MULTILINE)
-    program = "".join(b for b in blocks if device == "gpu" or not b.startswith("# On a GPU"))
-    assert "assert " in program
+    chosen = [block for block in blocks[1:] if block.startswith("# On a GPU") == (device == "gpu")]
+    assert chosen
+    program = "".join([blocks[0], *chosen])
     uses_torch = "import torch" in program
     if uses_torch and importlib.util.find_spec("torch") is None:
         return SKIPPED

@@ -77,6 +77,7 @@ def tensors(comm: Communicator) -> None:
         ("not contiguous", square.T),
         ("not contiguous", square.cpu().to_sparse().to(DEVICE)),
         ("conjugated", square.to(torch.complex64).conj()),
+        ("negated", square[0, 0].to(torch.complex64).conj().imag),
         ("x is on", square.to("meta" if DEVICE.type == "cpu" else "cpu")),
     ):
         with pytest.raises(allfold.InvalidArgumentError, match=message):
