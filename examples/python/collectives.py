@@ -50,5 +50,5 @@ class TorchDistributed:
 
     def gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(dist.get_world_size() * len(x), *x.shape[1:])
-        dist.all_gather_into_tensor(out, x)
+        getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(out, x)  # Renamed.
         return out
