@@ -2,7 +2,10 @@ load("//bazel:cc.bzl", "allfold_cc_binary", "allfold_cc_library", "allfold_cc_te
 
 package(default_visibility = ["//visibility:public"])
 
-exports_files(["allfold.h"])
+exports_files([
+    "allfold.h",
+    "allfold.map",
+])
 
 # The header and the shared library: what a program depends on.
 allfold_cc_library(
