@@ -1,0 +1,35 @@
+load(":package.bzl", "package_folder")
+
+package(default_visibility = ["//visibility:public"])
+
+package_folder(
+    name = "tarball",
+    srcs = glob(["*.in"]) + [
+        "//:LICENSE",
+        "//capi:liballfold.so.1",
+        "//cli:allfold",
+    ],
+    script = "pack_tarball.py",
+)
+
+package_folder(
+    name = "wheel",
+    srcs = [
+        "command.py",
+        "//:LICENSE",
+        "//:pyproject.toml",
+        "//bindings/python:package",
+        "//cli:allfold",
+    ],
+    script = "pack_wheel.py",
+)
+
+package_folder(
+    name = "jar",
+    srcs = [
+        "//bindings/java:allfold",
+        "//bindings/java:allfold-sources",
+        "//bindings/java:pom",
+    ],
+    script = "pack_jar.py",
+)
