@@ -1,5 +1,7 @@
 load("//bindings/go:defs.bzl", "go_binary")
 
+exports_files(["rank.go"])
+
 go_binary(
     name = "rank",
     srcs = [
