@@ -1,0 +1,2 @@
+# tests/packages builds and runs it, with the commands of docs/c.md.
+exports_files(["all_reduce.rs"])
