@@ -2,8 +2,12 @@
 
 load("//bazel:script.bzl", "script_binary", "script_test")
 
-# Loading all of PyTorch's kernels, as ranks that are threads would need, takes too long.
-_TORCH_ENV = {"CUDA_MODULE_LOADING": "LAZY"}
+_TORCH_ENV = {
+    # Loading all of PyTorch's kernels, as ranks that are threads would need, takes too long.
+    "CUDA_MODULE_LOADING": "LAZY",
+    # Otherwise torch.compile builds and loads a probe for each vector instruction set.
+    "TORCHINDUCTOR_VEC_ISA_OK": "1",
+}
 
 def _attributes(src, torch, args, data, env):
     return {

@@ -8,10 +8,15 @@ from pathlib import Path
 import torch
 from collectives import Collectives
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import silu
 
 # Returns one whole tensor of a checkpoint, given its name and shape.
 Weights = Callable[[str, tuple[int, ...]], Tensor]
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    # For one row, OpenBLAS's matrix product is five times slower than its vector product.
+    return torch.mv(weight, x[0])[None] if x.is_cpu and len(x) == 1 else x @ weight.T
 
 
 @dataclass(frozen=True)
