@@ -8,16 +8,17 @@ namespace {
 constexpr uint64_t kKiB = 1024;
 constexpr uint64_t kMiB = 1024 * kKiB;
 
-// For up to 2, 4 and 8 ranks.
+// For up to 2, 4 and 8 ranks. The first table comes from the link model in docs/routing.md, and the
+// second from measurements.
 constexpr std::array<SwitchPoints, 3> kSeparateGpus = {{
-    {2 * kMiB, 2 * kMiB, 8 * kMiB},
-    {256 * kKiB, 2 * kMiB, 8 * kMiB},
-    {64 * kKiB, 2 * kMiB, 8 * kMiB},
+    {4 * kMiB, 4 * kMiB, 8 * kMiB},
+    {384 * kKiB, 4 * kMiB, 8 * kMiB},
+    {128 * kKiB, 4 * kMiB, 8 * kMiB},
 }};
 constexpr std::array<SwitchPoints, 3> kSharedGpu = {{
-    {2 * kMiB, 2 * kMiB, UINT64_MAX},
-    {256 * kKiB, 2 * kMiB, UINT64_MAX},
-    {64 * kKiB, 2 * kMiB, UINT64_MAX},
+    {1 * kMiB, 4 * kMiB, UINT64_MAX},
+    {128 * kKiB, 2 * kMiB, UINT64_MAX},
+    {32 * kKiB, 1 * kMiB, UINT64_MAX},
 }};
 
 }  // namespace

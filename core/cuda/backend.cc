@@ -27,12 +27,6 @@ Resources* MakeResources(int device) {
   return new Resources(device);
 }
 
-bool UsesDependentLaunch(const Settings& settings) {
-  bool supported = false;
-  device::Check(gpu::SupportsDependentLaunch(&supported), "examining the kernels");
-  return supported && settings.dependent_launch;
-}
-
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const BackendContext& context)
@@ -41,8 +35,7 @@ class CudaBackend final : public Backend {
         status_(resources_->state->host->status),
         registry_(context, *resources_, [this] { Drain(); }),
         abort_kernels_(context.health,
-                       [this](const Error&) { std::atomic_ref(status_.abort).store(1); }),
-        dependent_launch_(UsesDependentLaunch(context.settings)) {}
+                       [this](const Error&) { std::atomic_ref(status_.abort).store(1); }) {}
 
   void Start() override { Connect(context_, *resources_); }
 
@@ -100,7 +93,7 @@ class CudaBackend final : public Backend {
     cudaStream_t stream = device::AsStream(call.stream);
     if (call.captured) KeepStateFor(stream);
     gpu::Args shared = resources_->args;
-    if (algorithm == Algorithm::kChunked && call.shape.count != 0) {
+    if (MayGoDirect(algorithm, OutputBytes(call.shape, shared.world), shared)) {
       shared.input_region = registry_.Locate(call.input, call.captured);
       shared.output_region = call.output == call.input
                                  ? shared.input_region
@@ -108,8 +101,10 @@ class CudaBackend final : public Backend {
     }
     ForEachLaunch(call, algorithm, shared, [&](const gpu::Plan& plan, const gpu::Args& args) {
       const bool on_lanes = plan.variant.kernel != gpu::Kernel::kAddRmsNorm;
-      device::Check(gpu::Launch(plan, args, dependent_launch_ && on_lanes, stream),
-                    "launching a collective");
+      // Started early, more blocks than that could keep a peer that shares the GPU from running.
+      const bool dependent = context_.settings.dependent_launch &&
+                             resources_->has_hopper_features && plan.blocks <= args.layout.lanes;
+      device::Check(gpu::Launch(plan, args, dependent, stream), "launching a collective");
       if (call.captured) return;
       // A kernel on the lanes counts its blocks as they finish, which saves an event for each call.
       ended_with_event_ = !on_lanes;
@@ -162,7 +157,6 @@ class CudaBackend final : public Backend {
   gpu::Status& status_;
   Registry registry_;
   Health::Subscription abort_kernels_;
-  bool dependent_launch_;
   bool ended_with_event_ = false;
   std::optional<uint64_t> retained_by_;  // The latest capture that holds the state.
 };

@@ -16,6 +16,8 @@ namespace {
 // Enough to fill the links, and few enough that several communicators fit a GPU together.
 constexpr int kDefaultLanes = 64;
 
+constexpr uint64_t kSharedPushBytes = uint64_t{2} << 20;
+
 // A lane waits for its peers, so the blocks of all ranks on a GPU must be resident at once.
 int LaneLimit(const BackendContext& context) {
   const Topology& topology = context.topology;
@@ -48,6 +50,8 @@ Workspaces& Reserve(const BackendContext& context, Resources& resources) {
   Together(context.channel, "memory sharing",
            [&] { unit = Workspaces::Granularity(resources.device); });
   unit = std::ranges::max(context.channel.AllGatherValue("memory granularity", unit));
+  const int max_cluster = std::ranges::min(context.channel.AllGatherValue(
+      "cluster size", resources.has_hopper_features ? gpu::kMaxCluster : 1));
   const Settings& settings = context.settings;
   const int world = context.channel.size();
   const size_t bytes = std::max(settings.workspace_size / unit * unit, unit);
@@ -56,8 +60,11 @@ Workspaces& Reserve(const BackendContext& context, Resources& resources) {
   gpu::Args& args = resources.args;
   args.rank = context.channel.rank();
   args.world = world;
-  args.layout =
-      gpu::MakeLayout(std::min(bytes, settings.workspace_size), world, LaneLimit(context));
+  args.layout = gpu::MakeLayout(std::min(bytes, settings.workspace_size), world, LaneLimit(context),
+                                max_cluster);
+  // Pushing sends the same bytes in fewer trips, but passes through local memory four times as
+  // often. Only where the ranks share that memory does going direct pay before chunking does.
+  if (context.topology.ranks_per_gpu > 1) args.layout.push_only_bytes = kSharedPushBytes / world;
   args.timeout_ticks =
       std::min<int64_t>((settings.timeout.count() >> gpu::kTickShift) + 2, gpu::kMaxTimeoutTicks);
   for (int distance = 0; distance < world; ++distance) {

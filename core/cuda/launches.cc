@@ -3,12 +3,20 @@
 namespace allfold::cuda {
 namespace {
 
-gpu::Kernel AllReduceKernel(Algorithm algorithm) {
+gpu::Kernel AllReduceKernel(Algorithm algorithm, gpu::Args& args) {
   if (algorithm == Algorithm::kOneShot) return gpu::Kernel::kOneShot;
-  return algorithm == Algorithm::kTwoShot ? gpu::Kernel::kTwoShot : gpu::Kernel::kChunked;
+  if (algorithm == Algorithm::kChunked) return gpu::Kernel::kChunked;
+  args.push = MayGoDirect(algorithm, args.bytes, args);
+  return args.push ? gpu::Kernel::kChunked : gpu::Kernel::kTwoShot;
 }
 
 }  // namespace
+
+bool MayGoDirect(Algorithm algorithm, uint64_t bytes, const gpu::Args& args) {
+  if (algorithm != Algorithm::kTwoShot) return algorithm == Algorithm::kChunked && bytes != 0;
+  return bytes > args.layout.push_only_bytes &&
+         bytes <= gpu::Capacity(gpu::Kernel::kTwoShot, args.layout, args.world);
+}
 
 gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args) {
   const Shape& shape = call.shape;
@@ -32,7 +40,7 @@ gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args) {
 
   switch (shape.collective) {
     case Collective::kAllReduce:
-      return AllReduceKernel(algorithm);
+      return AllReduceKernel(algorithm, args);
     case Collective::kAllReduceRmsNorm:
       args.residual = static_cast<const char*>(call.residual);
       args.weight = static_cast<const char*>(call.weight);
@@ -40,7 +48,7 @@ gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args) {
       args.epsilon = call.epsilon;
       return algorithm == Algorithm::kOneShot && gpu::FitsOneShotRmsNorm(args)
                  ? gpu::Kernel::kOneShotRmsNorm
-                 : AllReduceKernel(algorithm);
+                 : AllReduceKernel(algorithm, args);
     case Collective::kReduceScatter:
       args.input_stride = args.bytes;
       return gpu::Kernel::kReduceScatter;

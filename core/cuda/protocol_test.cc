@@ -8,6 +8,7 @@
 #include <functional>
 #include <random>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "core/cuda/launches.h"
@@ -242,8 +243,9 @@ TEST_P(EveryWorld, PiecesLongerThanABlock) {
     ranks.Add(Sum(count * shards), {.algorithm = algorithm, .in_place = true, .misaligned = 2});
   }
   ranks.Add(Sum(count * world), {.algorithm = Algorithm::kChunked, .registered = 255});
+  ranks.Add(Sum(count * world), {.algorithm = Algorithm::kTwoShot, .registered = 255});
   ranks.RunAndCheck();
-  EXPECT_EQ(ranks.gpus.DirectCalls(0), 1U);
+  EXPECT_EQ(ranks.gpus.DirectCalls(0), 2U);
 }
 
 TEST_P(EveryWorld, RmsNorm) {
@@ -286,6 +288,19 @@ TEST(Protocol, AMissingRankIsNamedAndLaterCallsFailAtOnce) {
       EXPECT_TRUE(ranks.AllPoisoned(rank));
     }
   }
+}
+
+TEST(Protocol, ALateRankLeavesTheBuffersOfOneThatGaveUpAlone) {
+  Ranks ranks({.world = 2, .lane_bytes = 64 << 10, .timeout_ticks = 50, .seed = 9});
+  ranks.Add(Sum(3000), {.algorithm = Algorithm::kChunked, .registered = 255});
+  const std::vector<Step> late = std::exchange(ranks.steps[1], {});
+  ranks.Run();
+  const std::vector<Step> early = std::exchange(ranks.steps[0], {});
+  ranks.steps[1] = late;
+  ranks.Run();
+  ranks.steps[0] = early;
+  EXPECT_TRUE(ranks.AllPoisoned(0));
+  EXPECT_TRUE(ranks.AllPoisoned(1));
 }
 
 TEST(Protocol, EveryRankSeesAMismatchBetweenAnyTwoAlgorithms) {

@@ -83,7 +83,7 @@ void Registry::LeaveScope(bool keep) {
   for (auto position = entries_.begin(); position != entries_.end();) {
     Entry& entry = position->second;
     entry.in_ended_scope |= std::exchange(entry.in_open_scope, false) && keep;
-    if (entry.offered) {
+    if (entry.offered || entry.registrations != 0) {
       ++position;
     } else {
       free_indices_.push_back(entry.index);
@@ -158,9 +158,8 @@ bool Registry::Share(const char* topic) {
       Log(context_.settings, rank, LogLevel::kInfo, "a peer cannot map a buffer; it stays staged");
       continue;
     }
-    WriteRegion(entry.index, region);  // The addresses are in place before the key is.
-    region.key = offers[i].key;
-    WriteRegion(entry.index, region);
+    WriteRegion(entry.index, region, sizeof(region));  // The addresses are there before the key.
+    WriteKey(entry.index, offers[i].key);
   }
   return true;
 }
@@ -183,7 +182,7 @@ void Registry::Withdraw(const char* topic) {
   std::vector<uint64_t> keys;
   for (const auto& [key, entry] : entries_) {
     if (entry.in_open_scope || entry.in_ended_scope || entry.registrations != 0) continue;
-    WriteRegion(entry.index, {});
+    WriteKey(entry.index, 0);
     free_indices_.push_back(entry.index);
     keys.push_back(key);
   }
@@ -202,7 +201,7 @@ void Registry::Withdraw(const char* topic) {
 
 void Registry::Reset() {
   for (const auto& [key, entry] : entries_) {
-    WriteRegion(entry.index, {});
+    WriteKey(entry.index, 0);
     free_indices_.push_back(entry.index);
   }
   entries_.clear();
@@ -211,10 +210,15 @@ void Registry::Reset() {
   in_scope_ = false;
 }
 
-void Registry::WriteRegion(uint32_t index, const gpu::Region& region) const {
+void Registry::WriteKey(uint32_t index, uint64_t key) const {
+  static_assert(offsetof(gpu::Region, key) == 0);
+  WriteRegion(index, {key, {}}, sizeof(key));
+}
+
+void Registry::WriteRegion(uint32_t index, const gpu::Region& region, size_t bytes) const {
   const StateBlock& state = *resources_.state;
   state.host->region = region;
-  device::Check(cudaMemcpyAsync(&state.device->regions[index], &state.host->region, sizeof(region),
+  device::Check(cudaMemcpyAsync(&state.device->regions[index], &state.host->region, bytes,
                                 cudaMemcpyHostToDevice, resources_.stream.get()),
                 "updating the registrations");
   resources_.Finish("updating the registrations");

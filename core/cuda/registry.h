@@ -65,7 +65,8 @@ class Registry final : public Registrar {
   // Collective. Takes back the entries that nothing holds any more.
   void Withdraw(const char* topic);
   void LeaveScope(bool keep);
-  void WriteRegion(uint32_t index, const gpu::Region& region) const;
+  void WriteKey(uint32_t index, uint64_t key) const;
+  void WriteRegion(uint32_t index, const gpu::Region& region, size_t bytes) const;
 
   BackendContext context_;
   Resources& resources_;

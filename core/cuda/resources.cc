@@ -70,6 +70,7 @@ void ReleaseWhenIdle(Resources* resources) {
 }  // namespace
 
 Resources::Resources(int ordinal) : device(ordinal), state(AcquireState()) {
+  device::Check(gpu::HasHopperFeatures(&has_hopper_features), "examining the kernels");
   cudaStream_t new_stream = nullptr;
   device::Check(cudaStreamCreateWithFlags(&new_stream, cudaStreamNonBlocking), "making a stream");
   stream.reset(new_stream);

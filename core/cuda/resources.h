@@ -44,6 +44,7 @@ struct Resources {
   void Close() const;
 
   int device;
+  bool has_hopper_features = false;
   std::shared_ptr<const StateBlock> state;
   std::unique_ptr<CUstream_st, StreamDeleter> stream;  // Private, for housekeeping.
   std::unique_ptr<CUevent_st, EventDeleter> event;

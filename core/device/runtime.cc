@@ -38,6 +38,17 @@ const Driver& GetDriver() {
   return kDriver;
 }
 
+// Asking for the device of a thread with no context is an error, which sanitizers report.
+std::optional<int> DeviceOfThread(CUcontext& context) {
+  const Driver& driver = GetDriver();
+  CUdevice device = 0;
+  if (driver.get_context(&context) != CUDA_SUCCESS || context == nullptr ||
+      driver.get_device(&device) != CUDA_SUCCESS) {
+    return std::nullopt;
+  }
+  return device;
+}
+
 }  // namespace
 
 void Throw(cudaError_t status, const char* doing) {
@@ -48,16 +59,13 @@ void Throw(cudaError_t status, const char* doing) {
 }
 
 int Current() {
-  CUdevice device = 0;
-  return GetDriver().get_device(&device) == CUDA_SUCCESS ? device : 0;
+  CUcontext context = nullptr;
+  return DeviceOfThread(context).value_or(0);
 }
 
 Guard::Guard(int device) {
-  const Driver& driver = GetDriver();
-  CUdevice current = -1;
-  if (driver.get_device(&current) == CUDA_SUCCESS && current == device) return;
   CUcontext context = nullptr;
-  (void)driver.get_context(&context);
+  if (DeviceOfThread(context) == device) return;
   Check(cudaSetDevice(device), "selecting the CUDA device");
   previous_ = context;
 }

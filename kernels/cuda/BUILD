@@ -18,6 +18,7 @@ allfold_cc_library(
         "plan.h",
         "push.h",
         "rms_norm.h",
+        "row_sum.h",
         "select.h",
         "span.h",
         "tile.h",

@@ -23,7 +23,7 @@ struct FastSum {
   static constexpr bool kLoops = !kOnce;
   static constexpr uint32_t kWorkers = kOnce ? kManyWorkers : kFewWorkers;
   // How many vectors of each rank a worker has in flight, kWorkers apart.
-  static constexpr int kBatch = kOnce ? 1 : (kWorld == 2 ? 4 : 2);
+  static constexpr int kBatch = kOnce ? 1 : kMaxRanks / kWorld;
 
   static ALLFOLD_DEVICE int World(const Args& /*args*/) { return kWorld; }
   static ALLFOLD_DEVICE bool NeedsEveryBit(const Args& /*args*/) { return false; }
@@ -65,6 +65,12 @@ struct GeneralSum : General {
   static ALLFOLD_DEVICE Vec Reduce(const Vec (&vectors)[kSlots], const Args& args) {
     return Sum<F>(vectors, args.world);
   }
+};
+
+// The same case with batches of another size.
+template <typename Case, int kSize>
+struct Batched : Case {
+  static constexpr int kBatch = kSize;
 };
 
 // Calls action(k, index + k * kWorkers) for each of a batch that is below `count`.

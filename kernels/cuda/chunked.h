@@ -1,12 +1,14 @@
 // Two-shot all-reduce for large messages, ordered by barriers so that no data is polled or emptied.
 //
 // Each rank's header says where its buffers are, if the peers have them mapped. All ranks see the
-// same answers, so all take the same one of two ways, and a graph gains or loses the first way
+// same answers, so all take the same way, and a graph gains or loses the direct one
 // without being captured again.
 //
 // Direct. Rank r reads shard r of every input and writes it to every output. The headers show that
 // the peers' earlier kernels have finished; a barrier at the end, that no one still touches this
 // rank's buffers. Only one thread in the world touches an index, so the output may be the input.
+//
+// Pushed. As two_shot.h, for a message that is small enough.
 //
 // Staged. Chunks pass through a pipeline with a barrier after each step. In step s a block
 //   - stores the shards of chunk s into the peers' staging buffer s % 2,
@@ -24,6 +26,7 @@
 #include "kernels/cuda/lane.h"
 #include "kernels/cuda/span.h"
 #include "kernels/cuda/tile.h"
+#include "kernels/cuda/two_shot.h"
 
 namespace allfold::gpu {
 
@@ -31,18 +34,22 @@ template <typename Case>
 class Chunked {
  public:
   static constexpr uint32_t kWorkers = Case::kWorkers;
+  static constexpr bool kAlwaysLoops = true;
 
   static ALLFOLD_DEVICE void Run(const Args& args, Shared& shared) {
-    Lane lane(args, shared, Case::World(args));
+    Vec offered{};
+    Lane lane(args, shared, Case::World(args), [&] { offered = Offer(args); });
     const Chunked self(args, lane);
-    const bool direct = self.Negotiate(shared);
+    const bool direct = self.Negotiate(offered, shared);
     if (direct) {
       self.Direct(shared);
+    } else if (args.push) {
+      self.Pushed();
     } else {
-      self.Staged(shared);
+      self.Staged();
     }
     lane.Leave([&] {
-      if (direct) lane.Withdraw();
+      if (IsRegistered(args) && !lane.is_barred()) lane.Withdraw();
       PoisonTiles<Case::kWhole>(args, lane.world());
     });
   }
@@ -50,40 +57,50 @@ class Chunked {
  private:
   using Buffer = Span<Case::kWhole>;
   static constexpr int kSlots = Case::kSlots;
-  static constexpr int kBatch = Case::kBatch;
+
+  // Nothing is polled here, so there are registers for more bytes in flight.
+  using Deep = Batched<Case, Case::kWhole && kSlots == kMaxRanks ? 2 : Case::kBatch>;
+  static constexpr int kBatch = Deep::kBatch;
 
   ALLFOLD_DEVICE Chunked(const Args& args, Lane& lane) : args_(args), lane_(lane) {}
 
-  // Enters the lane. Returns whether every rank, this one included, offered both its buffers.
-  ALLFOLD_DEVICE bool Negotiate(Shared& shared) const {
-    const bool takes_part = ThreadIndex() < static_cast<uint32_t>(lane_.world());
-    const int rank = lane_.RankAt(static_cast<int>(ThreadIndex()));
-    Vec offered{};
-    if (takes_part) {
-      offered = {AddressFor(args_.input_region, rank), AddressFor(args_.output_region, rank)};
-    }
-    lane_.Enter([&] { lane_.SendBuffers(offered); });
-    bool refused = false;
-    if (takes_part) {
-      const Vec buffers = lane_.is_speaker() ? lane_.AwaitBuffers() : offered;
-      refused = offered.lo == 0 || offered.hi == 0 || buffers.lo == 0 || buffers.hi == 0;
-      shared.inputs[rank] = BitCast<const char*>(buffers.lo);
-      shared.outputs[ThreadIndex()] = BitCast<char*>(buffers.hi);
-    }
-    if (args_.input_region.key == 0 || args_.output_region.key == 0) return false;
-    return !SyncAny(refused || !lane_.ok());
+  // For thread d, this rank's buffers as the rank d on sees them. Only the host writes the table.
+  static ALLFOLD_DEVICE Vec Offer(const Args& args) {
+    if (!IsRegistered(args) || IsWorker()) return {};
+    SyncWarp();  // After the ticket, so that the host waits for whoever saw an entry that it
+                 // clears.
+    const uint32_t rank = (args.rank + ThreadIndex()) % Case::World(args);
+    const Region& input = args.state->regions[args.input_region.index];
+    const Region& output = args.state->regions[args.output_region.index];
+    const uint64_t input_key = LoadAcquire(&input.key);
+    const uint64_t output_key = LoadAcquire(&output.key);
+    if (input_key != args.input_region.key || output_key != args.output_region.key) return {};
+    return {input.addresses[rank] + args.input_region.offset,
+            output.addresses[rank] + args.output_region.offset};
   }
 
-  ALLFOLD_DEVICE uint64_t AddressFor(const RegionRef& ref, int rank) const {
-    if (ref.key == 0) return 0;
-    const Region& region = args_.state->regions[ref.index];
-    const uint64_t address = region.addresses[rank] + ref.offset;
-    return region.key == ref.key ? address : 0;
+  static ALLFOLD_DEVICE bool IsRegistered(const Args& args) {
+    return args.input_region.key != 0 && args.output_region.key != 0;
+  }
+
+  // Enters the lane. Returns whether every rank, this one included, offered its buffers.
+  ALLFOLD_DEVICE bool Negotiate(Vec offered, Shared& shared) const {
+    const Vec received = lane_.Enter(offered);
+    if (!IsRegistered(args_)) return false;
+    bool refused = false;
+    if (ThreadIndex() < static_cast<uint32_t>(lane_.world())) {
+      const Vec buffers = ThreadIndex() == 0 ? offered : received;
+      refused = offered.lo == 0 || buffers.lo == 0;
+      shared.inputs[lane_.RankAt(static_cast<int>(ThreadIndex()))] =
+          BitCast<const char*>(buffers.lo);
+      shared.outputs[ThreadIndex()] = BitCast<char*>(buffers.hi);
+    }
+    return !SyncAny(refused || !lane_.ok());
   }
 
   ALLFOLD_DEVICE void Direct(const Shared& shared) const {
     ALLFOLD_NO_UNROLL
-    for (uint32_t round = 0; round < args_.rounds; ++round) {
+    for (uint32_t round = 0; round < args_.cut.rounds; ++round) {
       const Shard shard = OwnShard(round);
       Reduce(
           shard, [&](int rank, uint32_t i) { return Of(shared.inputs[rank], shard).Get(i); },
@@ -94,19 +111,34 @@ class Chunked {
             }
           });
     }
-    if (lane_.Barrier() && BlockIndex() == 0 && ThreadIndex() == 0) {
-      FetchAdd(&args_.state->progress.direct_calls, 1);
-    }
+    // A peer that fails poisons its output. If that is its input too, a third rank may have read
+    // it.
+    const auto exposed = [&] {
+      return shared.inputs[lane_.RankAt(static_cast<int>(ThreadIndex()))] ==
+             shared.outputs[ThreadIndex()];
+    };
+    const uint32_t number = lane_.NextBarrier();
+    if (!lane_.Barrier(number)) return;
+    if (lane_.is_speaker() && lane_.world() > 2 && exposed()) lane_.AwaitFlag(number);
+    if (BlockIndex() == 0 && ThreadIndex() == 0) FetchAdd(&args_.state->progress.direct_calls, 1);
   }
 
-  ALLFOLD_DEVICE void Staged(const Shared& shared) const {
-    if (shared.barred != 0) return;
+  ALLFOLD_DEVICE void Pushed() const {
+    const Tile tile(args_, lane_.world());
+    Mailbox<Case> mailbox(args_, lane_, Case::NeedsEveryBit(args_));
+    TwoShotPush<Case>(args_, lane_, mailbox, tile,
+                      Buffer(args_.input, args_.bytes).From(tile.first))
+        .Run(Buffer(args_.output, args_.bytes).From(tile.first));
+  }
+
+  ALLFOLD_DEVICE void Staged() const {
+    if (lane_.is_barred()) return;
     ALLFOLD_NO_UNROLL
     for (uint32_t step = 0;; ++step) {
-      if (step < args_.rounds) Scatter(step);
-      if (step >= 1 && step <= args_.rounds) ReduceStaged(step - 1);
+      if (step < args_.cut.rounds) Scatter(step);
+      if (step >= 1 && step <= args_.cut.rounds) ReduceStaged(step - 1);
       if (step >= 2) Gather(step - 2);
-      if (step > args_.rounds || !lane_.Barrier()) return;
+      if (step > args_.cut.rounds || !lane_.Barrier()) return;
     }
   }
 
@@ -148,13 +180,13 @@ class Chunked {
   // The functions get the peer's distance, the index in its shard and the index in the tile.
   template <typename Get, typename Set>
   ALLFOLD_DEVICE void CopyPeersShards(const Tile& tile, Get get, Set set) const {
-    ForEachBatch<Case>(args_.piece, [&](uint32_t index) {
+    ForEachBatch<Deep>(args_.cut.piece, [&](uint32_t index) {
       Vec values[kBatch][kSlots];
-      ForPeersShards<Case>(args_, lane_, tile, index,
+      ForPeersShards<Deep>(args_, lane_, tile, index,
                            [&](int k, int distance, uint32_t i, uint32_t at) {
                              values[k][distance] = get(distance, i, at);
                            });
-      ForPeersShards<Case>(args_, lane_, tile, index,
+      ForPeersShards<Deep>(args_, lane_, tile, index,
                            [&](int k, int distance, uint32_t i, uint32_t at) {
                              set(distance, i, at, values[k][distance]);
                            });
@@ -167,9 +199,9 @@ class Chunked {
     uint32_t vectors;
   };
   ALLFOLD_DEVICE Shard OwnShard(uint32_t round) const {
+    const Cut& cut = args_.cut;
     const Tile tile(args_, round, lane_.world());
-    return {tile.first + uint64_t{args_.piece} * args_.rank,
-            tile.VectorsOfShard(args_, args_.rank)};
+    return {tile.first + uint64_t{cut.piece} * args_.rank, tile.VectorsOfShard(cut, args_.rank)};
   }
   ALLFOLD_DEVICE Buffer Of(const char* buffer, const Shard& shard) const {
     return Buffer(buffer, args_.bytes).From(shard.first);
@@ -177,15 +209,15 @@ class Chunked {
 
   template <typename Get, typename Set>
   ALLFOLD_DEVICE void Reduce(const Shard& shard, Get get, Set set) const {
-    ForEachBatch<Case>(shard.vectors, [&](uint32_t index) {
+    ForEachBatch<Deep>(shard.vectors, [&](uint32_t index) {
       Vec values[kBatch][kSlots] = {};
-      ForBatch<Case>(index, shard.vectors, [&](int k, uint32_t i) {
+      ForBatch<Deep>(index, shard.vectors, [&](int k, uint32_t i) {
         ALLFOLD_UNROLL
         for (int rank = 0; rank < kSlots; ++rank) {
           if (rank < lane_.world()) values[k][rank] = get(rank, i);
         }
       });
-      ForBatch<Case>(index, shard.vectors,
+      ForBatch<Deep>(index, shard.vectors,
                      [&](int k, uint32_t i) { set(i, Case::Reduce(values[k], args_)); });
       return true;
     });

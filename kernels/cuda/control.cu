@@ -52,7 +52,7 @@ __global__ void CheckStamps(const Args args, uint32_t* wrong) {
 
 cudaError_t LoadControlKernels() { return LoadAll(Open, Close, Gate, WriteStamps, CheckStamps); }
 
-cudaError_t SupportsDependentLaunch(bool* supported) {
+cudaError_t HasHopperFeatures(bool* supported) {
   cudaFuncAttributes attributes{};
   const cudaError_t error = cudaFuncGetAttributes(&attributes, Open);
   *supported = attributes.ptxVersion >= 90;

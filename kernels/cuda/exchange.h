@@ -39,7 +39,7 @@ ALLFOLD_DEVICE void ForEachRound(const Args& args, Lane& lane, Action action) {
   uint32_t round = 0;
   do {
     if (lane.ok()) action(Tile(args, round, 1));
-  } while (++round < args.rounds && lane.Barrier());
+  } while (++round < args.cut.rounds && lane.Barrier());
 }
 
 struct ReduceScatter {
@@ -131,7 +131,7 @@ struct Copy {
 
   static ALLFOLD_DEVICE void Poison(const Args& args) {
     if (!IsFloat(args.dtype)) return;
-    for (uint32_t round = 0; round < args.rounds; ++round) {
+    for (uint32_t round = 0; round < args.cut.rounds; ++round) {
       const Tile tile(args, round, 1);
       for (uint32_t i = ThreadIndex(); i < tile.vectors; i += ThreadCount()) {
         const Place place(args, tile.first + i);

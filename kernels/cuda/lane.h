@@ -34,37 +34,51 @@ class Lane {
  public:
   // Returns once the input may be read. Loads issued before Enter overlap the ticket's latency.
   ALLFOLD_DEVICE Lane(const Args& args, Shared& shared, int world)
+      : Lane(args, shared, world, [] {}) {}
+
+  // `prepare` runs while the previous kernel may, so it reads nothing that a kernel writes.
+  template <typename Prepare>
+  ALLFOLD_DEVICE Lane(const Args& args, Shared& shared, int world, Prepare prepare)
       : args_(args), shared_(shared), world_(world) {
     if (ThreadIndex() == 0) shared_.ticket = FetchAdd(&state().ticket, kTicketStep);
+    prepare();
     WaitForPreviousKernel();
   }
 
   // Joins the block, and has the speakers swap headers while the workers go on.
   ALLFOLD_DEVICE void Enter() {
-    Enter([] {});
+    Join();
+    if (!ok_ || !is_speaker()) return;
+    StoreRelaxed(&outgoing().signature, Tagged(args_.signature));
+    for (Watchdog watchdog; !IsSignature(LoadRelaxed(&incoming().signature), watchdog) && ok_;) {
+    }
   }
 
-  // The speakers run `also_send` before they wait.
-  template <typename Send>
-  ALLFOLD_DEVICE void Enter(Send also_send) {
-    if (ThreadIndex() == 0) {
-      // Not before the dependency wait: at most two kernels of a stream are then resident, and
-      // ranks that share a GPU cannot crowd each other out.
-      AllowNextKernel();
-      shared_.barred = LoadRelaxed(&progress().failed) | (shared_.ticket & kTicketClosed);
+  // The same, with the second half of the header: each speaker offers `buffers` and gets its
+  // peer's, which it may then access as the peer's earlier kernels left them. Not every call writes
+  // this half, so the tag would not do: the receiver also empties it.
+  ALLFOLD_DEVICE Vec Enter(Vec buffers) {
+    Join();
+    if (!ok_ || !is_speaker()) return {};
+    StoreRelaxed(&outgoing().signature, Tagged(args_.signature));
+    StoreRelaxed(&outgoing().buffers, Tagged(buffers));
+    for (Watchdog watchdog; ok_;) {
+      const Vec signature = LoadRelaxed(&incoming().signature);
+      const Vec words = {LoadRelaxed(&incoming().buffers).lo, LoadAcquire(&incoming().buffers.hi)};
+      if (!IsSignature(signature, watchdog)) continue;
+      if (HasTag(words)) {
+        StoreRelaxed(&incoming().buffers, {kEmpty, kEmpty});
+        return Untagged(words);
+      }
+      KeepWaiting(watchdog, speaks_to());
     }
-    Sync();
-    AllowNextKernel();
-    ticket_ = shared_.ticket;
-    ok_ = shared_.barred == 0;
-    if (ok_ && is_speaker()) {
-      StoreRelaxed(&outgoing().signature, Tagged(args_.signature));
-      also_send();
-      AwaitHeader();
-    }
+    return {};
   }
 
   ALLFOLD_DEVICE bool ok() const { return ok_; }
+  ALLFOLD_DEVICE bool is_barred() const {
+    return (shared_.failed | (shared_.ticket & kTicketClosed)) != 0;
+  }
   ALLFOLD_DEVICE int world() const { return world_; }
   ALLFOLD_DEVICE int rank() const { return args_.rank; }
   ALLFOLD_DEVICE uint32_t parity() const { return ticket_ / kTicketStep % 2; }
@@ -83,43 +97,36 @@ class Lane {
     return reinterpret_cast<T*>(args_.workspaces[distance] + place);
   }
 
-  // The second half of the header, for speakers of kernels that use it. Not every call writes its
-  // slot, so the tag would not do: the receiver also empties it.
-  ALLFOLD_DEVICE void SendBuffers(Vec addresses) const {
-    StoreRelaxed(&outgoing().buffers, Tagged(addresses));
-  }
-  // Afterwards the peer's buffers may be accessed, as its earlier kernels left them.
-  ALLFOLD_DEVICE Vec AwaitBuffers() {
-    for (Watchdog watchdog; ok_; KeepWaiting(watchdog, speaks_to())) {
-      const Vec words = {LoadRelaxed(&incoming().buffers).lo, LoadAcquire(&incoming().buffers.hi)};
-      if (!HasTag(words)) continue;
-      StoreRelaxed(&incoming().buffers, {kEmpty, kEmpty});
-      return Untagged(words);
-    }
-    return {};
-  }
-
   // Whether the whole block is still well.
   ALLFOLD_DEVICE bool Agree() { return ok_ = !SyncAny(!ok_); }
 
   // What any rank's block did before it happens before what any does after. False on failure.
-  ALLFOLD_DEVICE bool Barrier() {
-    const uint32_t number = is_speaker() ? FetchAdd(&state().barriers[ThreadIndex()], 1) : 0;
+  ALLFOLD_DEVICE bool Barrier() { return Barrier(NextBarrier()); }
+  ALLFOLD_DEVICE bool Barrier(uint32_t number) {
     if (!Agree()) return false;
     if (is_speaker()) {
       StoreRelease(&peers_control().flags[rank()], number);
-      for (Watchdog watchdog; ok_; KeepWaiting(watchdog, speaks_to())) {
-        const uint64_t flag = LoadAcquire(&own_control().flags[speaks_to()]);
-        if (flag == number || flag == static_cast<uint32_t>(number + 1)) break;
-      }
+      AwaitFlag(number);
     }
     return Agree();
   }
+  ALLFOLD_DEVICE uint32_t NextBarrier() const {
+    return is_speaker() ? FetchAdd(&state().barriers[ThreadIndex()], 1) : 0;
+  }
 
-  // Takes back this lane's part in a barrier, before it overwrites what peers may still be reading.
-  // A peer that sees the overwritten data then cannot pass that barrier and report success.
+  // For speakers. Called again after the barrier, it notices a peer that has withdrawn meanwhile.
+  ALLFOLD_DEVICE void AwaitFlag(uint32_t number) {
+    for (Watchdog watchdog; ok_; KeepWaiting(watchdog, speaks_to())) {
+      const uint64_t flag = LoadAcquire(&own_control().flags[speaks_to()]);
+      if (flag == number || flag == static_cast<uint32_t>(number + 1)) break;
+    }
+  }
+
+  // Takes back the offer of this rank's buffers and its part in a barrier, before it poisons them.
+  // A peer that comes late then leaves them alone, and one that saw the poison cannot succeed.
   ALLFOLD_DEVICE void Withdraw() const {
     if (is_speaker()) {
+      StoreRelaxed(&outgoing().buffers, {kEmpty, kEmpty});
       StoreRelaxed(&peers_control().flags[rank()], kEmpty);
       Fence();
     }
@@ -145,7 +152,7 @@ class Lane {
     }
     if (ThreadIndex() != 0) return;
     if ((ticket_ & kTicketClosed) == 0) {
-      StoreRelaxed(&state().left, ticket_ + kTicketStep);
+      FetchAdd(&state().left, kTicketStep);
     } else {
       StoreRelaxed(&args_.status->closed_replays, 1);
     }
@@ -177,18 +184,29 @@ class Lane {
     return words.lo >> kTagShift == tag() && words.hi >> kTagShift == tag();
   }
 
-  ALLFOLD_DEVICE void AwaitHeader() {
+  ALLFOLD_DEVICE void Join() {
+    // Not before the dependency wait: at most two kernels of a stream are then resident, and ranks
+    // that share a GPU cannot crowd each other out.
+    if (ThreadIndex() == 0) AllowNextKernel();
+    // A worker reads this beside its input, and not the thread that is waiting for the ticket.
+    if (WorkerIndex() == 0) shared_.failed = LoadRelaxed(&progress().failed);
+    Sync();
+    AllowNextKernel();
+    ticket_ = shared_.ticket;
+    ok_ = !is_barred();
+  }
+
+  // Whether a poll found this call's signature. Gives up on another call's, or when it is time to.
+  ALLFOLD_DEVICE bool IsSignature(Vec found, Watchdog& watchdog) {
     const Vec expected = Tagged(args_.signature);
-    for (Watchdog watchdog; ok_;) {
-      const Vec header = LoadRelaxed(&incoming().signature);
-      if (header.lo == expected.lo && header.hi == expected.hi) return;
-      if (HasTag(header)) {
-        ReportFault(args_, Fault::kMismatch, speaks_to(), Untagged(header));
-        ok_ = false;
-      } else if (watchdog.IsDue() && watchdog.GivesUp(args_, speaks_to(), 0)) {
-        ok_ = false;
-      }
+    if (found.lo == expected.lo && found.hi == expected.hi) return true;
+    if (HasTag(found)) {
+      ReportFault(args_, Fault::kMismatch, speaks_to(), Untagged(found));
+      ok_ = false;
+    } else if (watchdog.IsDue() && watchdog.GivesUp(args_, speaks_to(), 0)) {
+      ok_ = false;
     }
+    return false;
   }
 
   const Args& args_;

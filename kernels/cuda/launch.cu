@@ -39,15 +39,22 @@ cudaError_t LoadKernels() {
 }
 
 cudaError_t Launch(const Plan& plan, const Args& args, bool dependent, cudaStream_t stream) {
-  cudaLaunchAttribute attribute{};
-  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attribute.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (dependent) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (plan.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {plan.cluster, 1, 1};
+  }
   const cudaLaunchConfig_t config = {.gridDim = plan.blocks,
                                      .blockDim = plan.threads,
                                      .dynamicSmemBytes = 0,
                                      .stream = stream,
-                                     .attrs = &attribute,
-                                     .numAttrs = dependent ? 1U : 0U};
+                                     .attrs = attributes,
+                                     .numAttrs = count};
   void* argument = const_cast<Args*>(&args);
   return cudaLaunchKernelExC(&config, Find(plan.variant), &argument);
 }

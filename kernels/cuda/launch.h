@@ -11,8 +11,8 @@
 
 namespace allfold::gpu {
 
-// Whether the kernels that the current device runs were compiled with the dependency wait.
-cudaError_t SupportsDependentLaunch(bool* supported);
+// Whether the kernels that the current device runs have dependent launch and clusters.
+cudaError_t HasHopperFeatures(bool* supported);
 
 // With `dependent`, the kernel may start before the stream's previous one has finished.
 cudaError_t Launch(const Plan& plan, const Args& args, bool dependent, cudaStream_t stream);

@@ -16,12 +16,16 @@ namespace allfold::gpu {
 inline constexpr int kMaxRanks = 8;
 inline constexpr int kMaxLanes = 128;
 inline constexpr int kWarpSize = 32;
+inline constexpr int kMaxCluster = 8;
 inline constexpr int kMaxRegions = 512;
 
 // A block is one warp that speaks for the lane, and then workers that move the data. Two blocks
 // must fit a multiprocessor, so a kernel that wants many registers has fewer workers.
 inline constexpr uint32_t kManyWorkers = 512;
 inline constexpr uint32_t kFewWorkers = 256;
+
+// The most warps that it takes to give each vector of a row a thread.
+inline constexpr uint32_t kMaxRowWarps = kMaxHiddenSize * sizeof(float) / 16 / kWarpSize;
 
 // The unit in which data moves. Only each half is atomic.
 struct alignas(16) Vec {
@@ -56,6 +60,8 @@ struct Layout {
   uint32_t stage_vectors;
   uint32_t escapes_offset;
   uint32_t staging_offset;
+  uint32_t max_cluster;  // The most blocks that every rank's GPU can launch as a cluster.
+  uint64_t push_only_bytes = UINT64_MAX;  // Above this, a two-shot call goes direct if it can.
 };
 inline constexpr uint32_t kMailboxOffset = sizeof(LaneControl);
 
@@ -65,7 +71,7 @@ inline constexpr uint32_t kTicketStep = 2;
 
 struct alignas(32) LaneState {
   uint32_t ticket;               // The next call's.
-  uint32_t left;                 // The ticket after that of the last call to finish.
+  uint32_t left;                 // Counts in the same way the calls that have finished.
   uint32_t closed_at;            // What `ticket` was when the lane was closed.
   uint32_t barriers[kMaxRanks];  // The number of the next barrier, counted for each peer.
 };
@@ -110,6 +116,13 @@ struct RegionRef {
   uint32_t index;
 };
 
+// In each of `rounds`, each of `blocks` handles `piece` vectors of each shard of a message.
+struct Cut {
+  uint32_t blocks;
+  uint32_t piece;
+  uint32_t rounds;
+};
+
 // Kernels count time in ticks of 2^20 ns, about a millisecond, and wait for at most 13 days.
 inline constexpr int kTickShift = 20;
 inline constexpr uint32_t kMaxTimeoutTicks = uint32_t{1} << 30;
@@ -125,13 +138,12 @@ struct Args {
   int32_t rank;
   int32_t world;
 
-  // The call. In each of `rounds`, a lane handles `piece` vectors of each shard.
+  // The call.
   Vec signature;
   const char* input;
   char* output;
   uint64_t bytes;  // Of the whole message, or of one rank's part of it where it has parts.
-  uint32_t piece;
-  uint32_t rounds;
+  Cut cut;
   DType dtype;
   ReduceOp op;
   bool eager;
@@ -145,7 +157,9 @@ struct Args {
   const char* weight;
   char* residual_output;
   float epsilon;
+  uint32_t parts;  // How many blocks share a row.
 
+  bool push;  // Whether a call that cannot go direct is pushed, and not staged.
   RegionRef input_region;
   RegionRef output_region;
 };
@@ -153,10 +167,11 @@ struct Args {
 // A block's shared memory.
 struct Shared {
   alignas(8) uint32_t ticket;
-  uint32_t barred;                // Not zero if the lane is closed or the communicator has failed.
+  uint32_t failed;
   const char* inputs[kMaxRanks];  // By rank.
   char* outputs[kMaxRanks];       // By distance from this rank.
-  float squares[kMaxHiddenSize * sizeof(float) / sizeof(Vec) / kWarpSize];
+  uint64_t arrivals;              // Counts the squares that the cluster's blocks send.
+  alignas(16) float squares[kMaxRowWarps];
 };
 
 }  // namespace allfold::gpu

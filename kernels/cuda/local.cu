@@ -76,7 +76,6 @@ cudaError_t LaunchAddRmsNorm(const void* sum, const void* residual, const void* 
   args.dtype = dtype;
   args.epsilon = epsilon;
   const Plan plan = MakePlan(Kernel::kAddRmsNorm, args);
-  // Started early, its many blocks could keep a peer that shares the GPU from running.
   return Launch(plan, args, /*dependent=*/false, stream);
 }
 

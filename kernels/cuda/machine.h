@@ -32,6 +32,7 @@ ALLFOLD_PRIMITIVE uint64_t Nanoseconds();
 // A barrier of the block. Returns whether any thread passed true.
 ALLFOLD_PRIMITIVE bool SyncAny(bool value);
 ALLFOLD_PRIMITIVE void Sync();
+ALLFOLD_PRIMITIVE void SyncWarp();
 // The value of the thread whose index differs by `mask`. The whole warp calls it.
 ALLFOLD_PRIMITIVE float ShuffleXor(float value, int mask);
 
@@ -39,6 +40,13 @@ ALLFOLD_PRIMITIVE float ShuffleXor(float value, int mask);
 // be running. After the second, its next kernel may start.
 ALLFOLD_PRIMITIVE void WaitForPreviousKernel();
 ALLFOLD_PRIMITIVE void AllowNextKernel();
+
+// Messages between the shared memories of a cluster's blocks, once in a kernel. Every thread calls
+// Expect, then Wait, after which it may Send, and then Receive, which returns once `bytes` are in.
+ALLFOLD_PRIMITIVE void ExpectFromCluster(uint64_t* arrivals, uint32_t bytes);
+ALLFOLD_PRIMITIVE void WaitForCluster();
+ALLFOLD_PRIMITIVE void SendInCluster(uint32_t block, float* place, float value, uint64_t* arrivals);
+ALLFOLD_PRIMITIVE void ReceiveFromCluster(uint64_t* arrivals);
 
 // The same pointer, held in registers. The compiler would otherwise work it out again at each use.
 ALLFOLD_PRIMITIVE Vec* Pinned(Vec* address);

@@ -18,8 +18,8 @@ struct OneShot {
   static ALLFOLD_DEVICE void Run(const Args& args, Shared& shared) {
     using Buffer = Span<Case::kWhole>;
     const Tile tile(args, 1);
-    const Buffer input = Buffer(args.input, args.bytes).From(tile.first);
-    const Buffer output = Buffer(args.output, args.bytes).From(tile.first);
+    const Buffer input = Buffer(args.input, args.bytes).From(tile.first).Now();
+    const Buffer output = Buffer(args.output, args.bytes).From(tile.first).Now();
     Lane lane(args, shared, Case::World(args));
     Mailbox<Case> mailbox(args, lane, Case::NeedsEveryBit(args));
     Push<Case> push(args, mailbox, input, tile.vectors);

@@ -14,6 +14,9 @@ constexpr uint64_t kMaxLocalBlocks = 4096;
 // A block's path to memory is narrow, so even a small message is spread over several.
 constexpr uint64_t kMinPiece = 64;
 
+constexpr uint64_t kFencedBlockBytes = uint64_t{64} << 10;
+constexpr uint64_t kMinFencedBlocks = 12;
+
 uint64_t RoundDown(uint64_t value, uint64_t unit) { return value / unit * unit; }
 uint64_t RoundUp(uint64_t value, uint64_t unit) { return DivideUp(value, unit) * unit; }
 
@@ -28,26 +31,52 @@ bool IsWholeSum(const Args& args) {
 
 // As select.h chooses.
 bool HasFastCase(const Variant& variant) {
-  const bool fast_kernel = variant.kernel != Kernel::kReduceScatter &&
-                           variant.kernel != Kernel::kCopy && variant.kernel != Kernel::kAddRmsNorm;
+  const bool fast_kernel =
+      variant.kernel != Kernel::kReduceScatter && variant.kernel != Kernel::kCopy;
   const bool fast_type = IsFloat(variant.dtype) && variant.dtype != DType::kFloat64;
-  const bool fast_world = variant.world == 2 || variant.world == 4 || variant.world == 8;
+  const bool fast_world = variant.kernel == Kernel::kAddRmsNorm || variant.world == 2 ||
+                          variant.world == 4 || variant.world == 8;
   return variant.whole_sum && fast_kernel && fast_type && fast_world;
 }
 
-// Spreads a message of `shards` shards evenly over the fewest rounds. Returns the blocks.
-uint32_t Spread(Args& args, uint64_t shards, uint64_t max_piece) {
+// Spreads a message of `shards` shards evenly over the fewest rounds.
+Cut Spread(const Args& args, uint64_t shards, uint64_t max_piece, uint64_t lanes) {
   const uint64_t shard = std::max<uint64_t>(DivideUp(VectorsIn(args.bytes), shards), 1);
-  const uint64_t lanes = args.layout.lanes;
-  args.rounds = DivideUp(shard, lanes * max_piece);
-  const uint64_t even = RoundUp(DivideUp(shard, lanes * args.rounds), kWarpSize);
-  args.piece = std::min(std::max(even, std::min(kMinPiece, RoundUp(shard, kWarpSize))), max_piece);
-  return std::min(lanes, DivideUp(shard, args.piece));
+  const uint64_t rounds = DivideUp(shard, lanes * max_piece);
+  const uint64_t even = std::max(DivideUp(shard, lanes * rounds), std::min(kMinPiece, shard));
+  const uint64_t piece = std::min(RoundUp(even, kWarpSize), max_piece);
+  return {static_cast<uint32_t>(std::min(lanes, DivideUp(shard, piece))),
+          static_cast<uint32_t>(piece), static_cast<uint32_t>(rounds)};
+}
+
+// A fence at system scope takes longer the more blocks issue one, so each gets plenty to do.
+Cut SpreadChunked(const Args& args) {
+  const Layout& layout = args.layout;
+  uint64_t lanes = std::max(args.bytes / kFencedBlockBytes, kMinFencedBlocks);
+  if (!args.push)
+    return Spread(args, args.world, layout.stage_vectors, std::min<uint64_t>(lanes, layout.lanes));
+  // A push has one round.
+  const uint64_t max_piece = layout.slot_vectors / 2;
+  lanes = std::max(lanes, DivideUp(VectorsIn(args.bytes), max_piece * args.world));
+  return Spread(args, args.world, max_piece, std::min<uint64_t>(lanes, layout.lanes));
+}
+
+// Splits each row over as many blocks as there are to spare.
+void SpreadRows(Args& args) {
+  const Layout& layout = args.layout;
+  const uint64_t vectors = VectorsIn(args.row_bytes);
+  const uint64_t rows = args.bytes / args.row_bytes;
+  const uint64_t most =
+      std::min({layout.lanes / rows, vectors / kMinPiece, uint64_t{layout.max_cluster}});
+  args.cut.piece = RoundUp(DivideUp(vectors, std::max<uint64_t>(most, 1)), kWarpSize);
+  args.parts = DivideUp(vectors, args.cut.piece);
+  args.cut.rounds = rows;
+  args.cut.blocks = std::min<uint64_t>(rows * args.parts, layout.lanes);
 }
 
 }  // namespace
 
-Layout MakeLayout(uint64_t workspace_bytes, int world, int max_lanes) {
+Layout MakeLayout(uint64_t workspace_bytes, int world, int max_lanes, int max_cluster) {
   const uint64_t lanes =
       std::clamp<uint64_t>(workspace_bytes / kMinLaneBytes, 1, std::clamp(max_lanes, 1, kMaxLanes));
   const uint64_t lane_bytes =
@@ -59,17 +88,21 @@ Layout MakeLayout(uint64_t workspace_bytes, int world, int max_lanes) {
   const uint64_t staging = RoundUp(escapes + slots * slot_vectors, kWarpSize * sizeof(Vec));
   const uint64_t stage_vectors =
       RoundDown((lane_bytes - staging) / 2 / world / sizeof(Vec), kWarpSize);
-  return {.lanes = static_cast<uint32_t>(lanes),
-          .lane_bytes = static_cast<uint32_t>(lane_bytes),
-          .slot_vectors = static_cast<uint32_t>(slot_vectors),
-          .stage_vectors = static_cast<uint32_t>(stage_vectors),
-          .escapes_offset = static_cast<uint32_t>(escapes),
-          .staging_offset = static_cast<uint32_t>(staging)};
+  return {
+      .lanes = static_cast<uint32_t>(lanes),
+      .lane_bytes = static_cast<uint32_t>(lane_bytes),
+      .slot_vectors = static_cast<uint32_t>(slot_vectors),
+      .stage_vectors = static_cast<uint32_t>(stage_vectors),
+      .escapes_offset = static_cast<uint32_t>(escapes),
+      .staging_offset = static_cast<uint32_t>(staging),
+      .max_cluster = static_cast<uint32_t>(max_cluster),
+  };
 }
 
-bool FitsOneShotRmsNorm(const Args& args) {
+bool FitsOneShotRmsNorm(Args args) {
   const uint64_t rows_per_lane = DivideUp(args.bytes / args.row_bytes, args.layout.lanes);
-  return rows_per_lane * RoundUp(VectorsIn(args.row_bytes), kWarpSize) <= args.layout.slot_vectors;
+  SpreadRows(args);
+  return rows_per_lane * args.cut.piece <= args.layout.slot_vectors;
 }
 
 uint64_t Capacity(Kernel kernel, const Layout& layout, int world) {
@@ -80,32 +113,31 @@ uint64_t Capacity(Kernel kernel, const Layout& layout, int world) {
 
 Plan MakePlan(Kernel kernel, Args& args) {
   const Layout& layout = args.layout;
-  uint32_t blocks = 0;
+  args.parts = 1;
   switch (kernel) {
     case Kernel::kTwoShot:
-      blocks = Spread(args, args.world, layout.slot_vectors / 2);
+      args.cut = Spread(args, args.world, layout.slot_vectors / 2, layout.lanes);
       break;
     case Kernel::kChunked:
-      blocks = Spread(args, args.world, layout.stage_vectors);
+      args.cut = SpreadChunked(args);
       break;
     case Kernel::kOneShotRmsNorm:
-      args.piece = VectorsIn(args.row_bytes);
-      args.rounds = args.bytes / args.row_bytes;
-      blocks = std::min(args.rounds, layout.lanes);
+      SpreadRows(args);
       break;
     case Kernel::kAddRmsNorm:
-      args.piece = VectorsIn(args.row_bytes);
-      blocks = std::min(args.bytes / args.row_bytes, kMaxLocalBlocks);
+      args.cut = {static_cast<uint32_t>(std::min(args.bytes / args.row_bytes, kMaxLocalBlocks)),
+                  static_cast<uint32_t>(VectorsIn(args.row_bytes)), 1};
       break;
     default:
-      blocks = Spread(args, 1, layout.slot_vectors);
+      args.cut = Spread(args, 1, layout.slot_vectors, layout.lanes);
   }
   Variant variant = {kernel, args.dtype, args.world, IsWholeSum(args), false};
-  variant.once = HasFastCase(variant) && args.piece <= kManyWorkers &&
-                 (kernel != Kernel::kOneShotRmsNorm || args.rounds == blocks);
-  const uint64_t workers =
-      std::min<uint64_t>(RoundUp(args.piece, kWarpSize), variant.once ? kManyWorkers : kFewWorkers);
-  return {variant, blocks, static_cast<uint32_t>(kWarpSize + workers)};
+  variant.once = HasFastCase(variant) && kernel != Kernel::kChunked &&
+                 args.cut.piece <= kManyWorkers &&
+                 (kernel != Kernel::kOneShotRmsNorm || args.cut.rounds <= layout.lanes);
+  const uint64_t workers = std::min<uint64_t>(RoundUp(args.cut.piece, kWarpSize),
+                                              variant.once ? kManyWorkers : kFewWorkers);
+  return {variant, args.cut.blocks, static_cast<uint32_t>(kWarpSize + workers), args.parts};
 }
 
 }  // namespace allfold::gpu

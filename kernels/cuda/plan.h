@@ -12,7 +12,7 @@ namespace allfold::gpu {
 enum class Kernel : uint8_t {
   kOneShot,
   kTwoShot,
-  kChunked,
+  kChunked,  // Direct where it can be, else staged, or two-shot with Args::push.
   kReduceScatter,
   kCopy,
   kOneShotRmsNorm,
@@ -33,18 +33,19 @@ struct Plan {
   Variant variant;
   uint32_t blocks;
   uint32_t threads;
+  uint32_t cluster;
 };
 
 // At most `max_lanes` lanes: fewer if each would be too small to be of use.
-Layout MakeLayout(uint64_t workspace_bytes, int world, int max_lanes);
+Layout MakeLayout(uint64_t workspace_bytes, int world, int max_lanes, int max_cluster);
 
 // Whether kOneShotRmsNorm can take the call that `args` describes.
-bool FitsOneShotRmsNorm(const Args& args);
+bool FitsOneShotRmsNorm(Args args);
 
 // The most that one launch of kOneShot or kTwoShot takes. The other kernels take any size.
 uint64_t Capacity(Kernel kernel, const Layout& layout, int world);
 
-// Also sets args.piece and args.rounds.
+// Also sets the fields of `args` that say how the call is cut up.
 Plan MakePlan(Kernel kernel, Args& args);
 
 }  // namespace allfold::gpu

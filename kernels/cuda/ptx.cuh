@@ -19,6 +19,7 @@ ALLFOLD_PRIMITIVE uint64_t Nanoseconds() {
 
 ALLFOLD_PRIMITIVE bool SyncAny(bool value) { return __syncthreads_or(value) != 0; }
 ALLFOLD_PRIMITIVE void Sync() { __syncthreads(); }
+ALLFOLD_PRIMITIVE void SyncWarp() { __syncwarp(); }
 ALLFOLD_PRIMITIVE float ShuffleXor(float value, int mask) {
   return __shfl_xor_sync(~0U, value, mask);
 }
@@ -34,6 +35,56 @@ ALLFOLD_PRIMITIVE void AllowNextKernel() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+#if __CUDA_ARCH__ >= 900
+ALLFOLD_DEVICE uint32_t SharedAddress(const void* address) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(address));
+}
+
+ALLFOLD_PRIMITIVE void ExpectFromCluster(uint64_t* arrivals, uint32_t bytes) {
+  if (threadIdx.x == kWarpSize) {
+    asm volatile(
+        "mbarrier.init.shared::cta.b64 [%0], 1;\n"
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
+        "fence.mbarrier_init.release.cluster;" ::"r"(SharedAddress(arrivals)),
+        "r"(bytes)
+        : "memory");
+  }
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+ALLFOLD_PRIMITIVE void WaitForCluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+ALLFOLD_PRIMITIVE void SendInCluster(uint32_t block, float* place, float value,
+                                     uint64_t* arrivals) {
+  asm volatile(
+      "{ .reg .b32 place, arrivals;\n"
+      "mapa.shared::cluster.u32 place, %0, %3;\n"
+      "mapa.shared::cluster.u32 arrivals, %2, %3;\n"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [place], %1, [arrivals]; }" ::"r"(
+          SharedAddress(place)),
+      "f"(value), "r"(SharedAddress(arrivals)), "r"(block)
+      : "memory");
+}
+
+ALLFOLD_PRIMITIVE void ReceiveFromCluster(uint64_t* arrivals) {
+  for (uint32_t done = 0; done == 0;) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%1], 0;\n"
+        "selp.u32 %0, 1, 0, done; }"
+        : "=r"(done)
+        : "r"(SharedAddress(arrivals))
+        : "memory");
+  }
+}
+#else
+// Earlier GPUs have no clusters, so no plan for them calls these.
+ALLFOLD_PRIMITIVE void ExpectFromCluster(uint64_t*, uint32_t) {}
+ALLFOLD_PRIMITIVE void WaitForCluster() {}
+ALLFOLD_PRIMITIVE void SendInCluster(uint32_t, float*, float, uint64_t*) {}
+ALLFOLD_PRIMITIVE void ReceiveFromCluster(uint64_t*) {}
+#endif
 
 ALLFOLD_PRIMITIVE Vec* Pinned(Vec* address) {
   asm volatile("" : "+l"(address));

@@ -1,5 +1,5 @@
-// Residual add and RMSNorm of a row by one block, in the order that kernels/types.h fixes, and the
-// kernel that fuses them with a one-shot push.
+// Residual add and RMSNorm, in the steps that kernels/types.h fixes: alone, and fused with a
+// one-shot push. `rounds` is the number of rows, and `piece` the vectors of a row in one block.
 #ifndef ALLFOLD_KERNELS_CUDA_RMS_NORM_H_
 #define ALLFOLD_KERNELS_CUDA_RMS_NORM_H_
 
@@ -7,151 +7,146 @@
 #include <cstdint>
 
 #include "kernels/cuda/push.h"
+#include "kernels/cuda/row_sum.h"
 
 namespace allfold::gpu {
 
-// Adds the threads' values as a binary tree, neighbours first. Every thread gets the sum.
-ALLFOLD_DEVICE float WarpSum(float value) {
-  ALLFOLD_UNROLL
-  for (int mask = 1; mask < kWarpSize; mask *= 2) value += ShuffleXor(value, mask);
-  return value;
+ALLFOLD_DEVICE uint32_t RowVectors(const Args& args) {
+  return (static_cast<uint32_t>(args.row_bytes) + 15) / 16;
+}
+ALLFOLD_DEVICE uint32_t RowWarps(const Args& args) {
+  return (RowVectors(args) + kWarpSize - 1) / kWarpSize;
 }
 
-// Continues that tree over the sums of `count` warps.
-ALLFOLD_DEVICE float TreeSum(const Shared& shared, uint32_t count) {
-  constexpr uint32_t kEach = sizeof(shared.squares) / sizeof(float) / kWarpSize;
-  float sums[kEach];
-  ALLFOLD_UNROLL
-  for (uint32_t i = 0; i < kEach; ++i) {
-    const uint32_t at = ThreadIndex() % kWarpSize * kEach + i;
-    sums[i] = at < count ? shared.squares[at] : 0.0F;
-  }
-  ALLFOLD_UNROLL
-  for (uint32_t step = 1; step < kEach; step *= 2) {
-    ALLFOLD_UNROLL
-    for (uint32_t i = 0; i < kEach; i += 2 * step) sums[i] += sums[i + step];
-  }
-  return WarpSum(sums[0]);
-}
-
-template <bool kWhole>
-ALLFOLD_DEVICE Span<kWhole> RowOf(const char* buffer, const Args& args, uint64_t row) {
-  return {buffer + row * args.row_bytes, args.row_bytes};
-}
-
-// One worker's part in a row. The whole block calls Normalise.
+// One worker's share of one part of a row.
 template <typename Case>
-class RowNorm {
+class RowPart {
  public:
   using Format = typename Case::Format;
+  using Buffer = Span<Case::kWhole>;
   static constexpr int kBatch = Case::kBatch;
 
-  ALLFOLD_DEVICE RowNorm(const Args& args, uint64_t row) : args_(args), row_(row) {
+  ALLFOLD_DEVICE RowPart(const Args& args, uint64_t row, uint32_t part)
+      : args_(args),
+        row_(row),
+        start_(part * args.cut.piece),
+        vectors_(RowVectors(args) - start_ < args.cut.piece ? RowVectors(args) - start_
+                                                            : args.cut.piece) {}
+
+  ALLFOLD_DEVICE uint32_t vectors() const { return vectors_; }
+  ALLFOLD_DEVICE Buffer Of(const char* buffer) const {
+    return Buffer(buffer + row_ * args_.row_bytes, args_.row_bytes).From(start_);
+  }
+
+  // Call before Normalise, once the previous kernel has finished.
+  ALLFOLD_DEVICE void Prefetch() {
     if (IsWorker()) Fetch(args_.residual, WorkerIndex());
   }
 
-  // get_sums(index, sums) gives the ranks' sums for the batch that starts at `index`.
+  // The whole block calls this. get_sums(index, sums) gives the ranks' sums for the batch that
+  // starts at `index`, or returns false.
   template <typename GetSums>
-  ALLFOLD_DEVICE void Normalise(Shared& shared, GetSums get_sums) {
-    // Whole warps go round these loops, for the sake of the shuffles.
-    const uint32_t padded = DivideUp(args_.piece, kWarpSize) * kWarpSize;
+  ALLFOLD_DEVICE void Normalise(const RowSum& row_sum, GetSums get_sums) {
+    // Whole warps go round this loop, for the sake of the shuffles.
+    const uint32_t padded = (vectors_ + kWarpSize - 1) / kWarpSize * kWarpSize;
     uint32_t last = WorkerIndex();
     ForEachBatch<Case>(padded, [&](uint32_t index) {
       if (index != last) Fetch(args_.residual, last = index);
       Vec sums[kBatch] = {};
-      if (index < args_.piece) get_sums(index, sums);
+      if (index < vectors_ && !get_sums(index, sums)) sums[0] = {kEmpty, kEmpty};
       ForBatch<Case>(index, padded, [&](int k, uint32_t at) {
         hidden_[k] = Sum<Format>({sums[k], hidden_[k]});
-        if (at < args_.piece) Row(args_.residual_output).Set(at, hidden_[k]);
         const auto values = Format::Widen(hidden_[k]);
         float squares = values.at[0] * values.at[0];
         ALLFOLD_UNROLL
         for (int i = 1; i < values.kCount; ++i) squares += values.at[i] * values.at[i];
-        squares = WarpSum(squares);
-        if (at % kWarpSize == 0) shared.squares[at / kWarpSize] = squares;
+        row_sum.Put((start_ + at) / kWarpSize, squares);
+        if (at < vectors_) Of(args_.residual_output).Set(at, hidden_[k]);
       });
       return true;
     });
 
-    Sync();
+    const float total = row_sum.Total();
     if (!IsWorker()) return;
     const auto size = static_cast<uint32_t>(args_.row_bytes * Format::Wide::kCount / sizeof(Vec));
-    const float mean = TreeSum(shared, padded / kWarpSize) / static_cast<float>(size);
-    const float scale = 1.0F / sqrtf(mean + args_.epsilon);
+    const float scale = 1.0F / sqrtf(total / static_cast<float>(size) + args_.epsilon);
 
     // The last batch is still in registers, and at decoding sizes it is the only one.
     ALLFOLD_NO_UNROLL
     for (uint32_t index = last;; Fetch(args_.residual_output, index)) {
-      ForBatch<Case>(index, args_.piece, [&](int k, uint32_t at) {
+      ForBatch<Case>(index, vectors_, [&](int k, uint32_t at) {
         auto values = Format::Widen(hidden_[k]);
         const auto factors = Format::Widen(weights_[k]);
         ALLFOLD_UNROLL
         for (int i = 0; i < values.kCount; ++i) values.at[i] = values.at[i] * scale * factors.at[i];
-        Row(args_.output).Set(at, Format::Narrow(values));
+        Of(args_.output).Set(at, Format::Narrow(values));
       });
       if (!Case::kLoops || index == WorkerIndex()) break;
       index -= kBatch * Case::kWorkers;
     }
   }
 
-  ALLFOLD_DEVICE Span<Case::kWhole> Row(const char* buffer) const {
-    return RowOf<Case::kWhole>(buffer, args_, row_);
+  ALLFOLD_DEVICE void Poison() const {
+    Of(args_.output).Poison(vectors_);
+    Of(args_.residual_output).Poison(vectors_);
   }
 
  private:
   ALLFOLD_DEVICE void Fetch(const char* buffer, uint32_t index) {
     ALLFOLD_UNROLL
     for (Vec& value : hidden_) value = {};
-    ForBatch<Case>(index, args_.piece, [&](int k, uint32_t at) {
-      hidden_[k] = Row(buffer).Get(at);
-      weights_[k] = RowOf<Case::kWhole>(args_.weight, args_, 0).Get(at);
+    ForBatch<Case>(index, vectors_, [&](int k, uint32_t at) {
+      hidden_[k] = Of(buffer).Get(at);
+      weights_[k] = Buffer(args_.weight, args_.row_bytes).From(start_).Get(at);
     });
   }
 
   const Args& args_;
   uint64_t row_;
+  uint32_t start_;
+  uint32_t vectors_;
   Vec hidden_[kBatch] = {};
   Vec weights_[kBatch] = {};
 };
 
-// `piece` is the vectors of one row and `rounds` the number of rows. A block takes every
-// BlockCount()-th row, and all of those fit its mailbox together.
-template <typename Case>
+// Few rows are each split over args.parts blocks, since one block's path to memory is narrow. Of
+// many, a block takes every BlockCount()-th, and all of those fit its mailbox together.
+template <typename Base>
 struct OneShotRmsNorm {
+  // The residual and the weights take registers too.
+  using Case = Batched<Base, (Base::kBatch > 2 ? 2 : Base::kBatch)>;
   static constexpr uint32_t kWorkers = Case::kWorkers;
 
   static ALLFOLD_DEVICE void Run(const Args& args, Shared& shared) {
-    Lane lane(args, shared, Case::World(args));
-    Mailbox<Case> mailbox(args, lane, false);
+    const uint32_t first_row = BlockIndex() / args.parts;
+    const uint32_t part = BlockIndex() - first_row * args.parts;
     const auto for_each_row = [&](auto action) {
-      const uint32_t stride = DivideUp(args.piece, kWarpSize) * kWarpSize;
-      uint32_t row = BlockIndex();
-      uint32_t first = 0;
+      uint32_t row = first_row;
+      uint32_t mailbox_index = 0;
       do {
-        action(row, first);
-        first += stride;
-      } while (Case::kLoops && (row += BlockCount()) < args.rounds);
+        action(RowPart<Case>(args, row, part), mailbox_index);
+        mailbox_index += args.cut.piece;
+      } while (Case::kLoops && (row += BlockCount()) < args.cut.rounds);
     };
 
-    for_each_row([&](uint32_t row, uint32_t first) {
-      Push<Case> push(args, mailbox, RowOf<Case::kWhole>(args.input, args, row), args.piece, first);
-      RowNorm<Case> norm(args, row);
-      if (first == 0) {
+    const RowSum row_sum(shared, RowWarps(args), args.parts);
+    Lane lane(args, shared, Case::World(args));
+    Mailbox<Case> mailbox(args, lane, false);
+    for_each_row([&](RowPart<Case> row, uint32_t mailbox_index) {
+      Push<Case> push(args, mailbox, row.Of(args.input), row.vectors(), mailbox_index);
+      if (mailbox_index == 0) {
         lane.Enter();
       } else {
         Sync();  // The previous row's squares have been read.
       }
       if (lane.ok()) push.SendToAll();
-      norm.Normalise(shared, [&](uint32_t index, Vec(&sums)[Case::kBatch]) {
-        if (lane.ok()) push.Reduce(index, [&](int k, uint32_t, Vec sum) { sums[k] = sum; });
+      row.Prefetch();
+      row_sum.AwaitOtherBlocks();
+      row.Normalise(row_sum, [&](uint32_t index, Vec(&sums)[Case::kBatch]) {
+        return lane.ok() && push.Reduce(index, [&](int k, uint32_t, Vec sum) { sums[k] = sum; });
       });
     });
-    lane.Leave([&] {
-      for_each_row([&](uint32_t row, uint32_t) {
-        RowOf<Case::kWhole>(args.output, args, row).Poison(args.piece);
-        RowOf<Case::kWhole>(args.residual_output, args, row).Poison(args.piece);
-      });
-    });
+    lane.Leave([&] { for_each_row([](const RowPart<Case>& row, uint32_t) { row.Poison(); }); });
   }
 };
 
@@ -161,13 +156,18 @@ struct AddRmsNorm {
   static constexpr uint32_t kWorkers = Case::kWorkers;
 
   static ALLFOLD_DEVICE void Run(const Args& args, Shared& shared) {
-    for (uint64_t row = BlockIndex(); row * args.row_bytes < args.bytes; row += BlockCount()) {
-      RowNorm<Case> norm(args, row);
-      norm.Normalise(shared, [&](uint32_t index, Vec(&sums)[Case::kBatch]) {
-        ForBatch<Case>(index, args.piece,
-                       [&](int k, uint32_t at) { sums[k] = norm.Row(args.input).Get(at); });
-      });
-      Sync();
+    WaitForPreviousKernel();
+    AllowNextKernel();
+    for (uint64_t index = BlockIndex();; Sync()) {
+      RowPart<Case> row(args, index, 0);
+      row.Prefetch();
+      row.Normalise(
+          RowSum(shared, RowWarps(args), 1), [&](uint32_t first, Vec(&sums)[Case::kBatch]) {
+            ForBatch<Case>(first, row.vectors(),
+                           [&](int k, uint32_t at) { sums[k] = row.Of(args.input).Get(at); });
+            return true;
+          });
+      if ((index += BlockCount()) * args.row_bytes >= args.bytes) break;
     }
   }
 };

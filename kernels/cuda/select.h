@@ -20,8 +20,11 @@ auto ByFormat(DType dtype, Pick pick, Other other) {
 template <template <typename> class Entry, template <typename> class Body, typename Format,
           int kWorld>
 auto ByLength(const Variant& variant) {
-  return variant.once ? Entry<Body<FastSum<Format, kWorld, true>>>::Address()
-                      : Entry<Body<FastSum<Format, kWorld, false>>>::Address();
+  using Looping = Body<FastSum<Format, kWorld, false>>;
+  if constexpr (!requires { Looping::kAlwaysLoops; }) {
+    if (variant.once) return Entry<Body<FastSum<Format, kWorld, true>>>::Address();
+  }
+  return Entry<Looping>::Address();
 }
 
 template <template <typename> class Entry, template <typename> class Body, typename Format,
@@ -54,7 +57,7 @@ template <template <typename> class Entry, template <typename> class Body>
 auto SelectLocalNorm(const Variant& variant) {
   const auto pick = [&](auto format) {
     // It does not read the case's world size.
-    return variant.whole_sum ? Entry<Body<FastSum<decltype(format), 2, false>>>::Address()
+    return variant.whole_sum ? ByLength<Entry, Body, decltype(format), 2>(variant)
                              : Entry<Body<GeneralSum<decltype(format)>>>::Address();
   };
   return ByFormat(variant.dtype, pick, [] { return decltype(pick(Float32{})){}; });

@@ -47,6 +47,11 @@ class Span {
     return {data_ + index * sizeof(Vec), bytes_ - index * sizeof(Vec)};
   }
 
+  // The same, with the address worked out here and now: before the dependency wait, it is free.
+  ALLFOLD_DEVICE Span Now() const {
+    return {reinterpret_cast<char*>(Pinned(reinterpret_cast<Vec*>(data_))), bytes_};
+  }
+
   ALLFOLD_DEVICE Vec Get(uint32_t index) const {
     const Span at = From(index);
     if (at.StartsWhole()) return Load(reinterpret_cast<const Vec*>(at.data_));

@@ -14,24 +14,24 @@ namespace allfold::gpu {
 // the last ones may be short or empty. It depends only on values that all ranks agree on.
 struct Tile {
   ALLFOLD_DEVICE Tile(const Args& args, uint32_t round, uint32_t shards)
-      : first((uint64_t{round} * BlockCount() + BlockIndex()) * (shards * args.piece)) {
+      : first((uint64_t{round} * BlockCount() + BlockIndex()) * (shards * args.cut.piece)) {
     const uint64_t total = VectorsIn(args.bytes);
-    vectors = first < total ? Min(total - first, shards * args.piece) : 0;
+    vectors = first < total ? Min(total - first, shards * args.cut.piece) : 0;
   }
 
   // The only round of a message that fits the mailboxes, in fewer instructions.
   ALLFOLD_DEVICE Tile(const Args& args, uint32_t shards) {
-    const uint32_t size = shards * args.piece;
+    const uint32_t size = shards * args.cut.piece;
     const uint32_t start = BlockIndex() * size;
     const uint32_t rest = (static_cast<uint32_t>(args.bytes) + 15) / 16 - start;
     first = start;
     vectors = rest < size ? rest : size;
   }
 
-  ALLFOLD_DEVICE uint32_t VectorsOfShard(const Args& args, int rank) const {
-    const uint32_t start = rank * args.piece;
+  ALLFOLD_DEVICE uint32_t VectorsOfShard(const Cut& cut, int rank) const {
+    const uint32_t start = rank * cut.piece;
     const uint32_t rest = start < vectors ? vectors - start : 0;
-    return rest < args.piece ? rest : args.piece;
+    return rest < cut.piece ? rest : cut.piece;
   }
 
   uint64_t first;
@@ -43,7 +43,7 @@ template <bool kWhole>
 ALLFOLD_DEVICE void PoisonTiles(const Args& args, uint32_t shards) {
   if (!IsFloat(args.dtype)) return;
   ALLFOLD_NO_UNROLL
-  for (uint32_t round = 0; round < args.rounds; ++round) {
+  for (uint32_t round = 0; round < args.cut.rounds; ++round) {
     const Tile tile(args, round, shards);
     Span<kWhole>(args.output, args.bytes).From(tile.first).Poison(tile.vectors);
   }
@@ -54,10 +54,10 @@ ALLFOLD_DEVICE void PoisonTiles(const Args& args, uint32_t shards) {
 template <typename Case, typename Action>
 ALLFOLD_DEVICE void ForPeersShards(const Args& args, const Lane& lane, const Tile& tile,
                                    uint32_t index, Action action) {
-  ForBatch<Case>(index, args.piece, [&](int k, uint32_t i) {
+  ForBatch<Case>(index, args.cut.piece, [&](int k, uint32_t i) {
     ALLFOLD_UNROLL
     for (int distance = 1; distance < Case::kSlots; ++distance) {
-      const uint32_t at = lane.RankAt(distance) * args.piece + i;
+      const uint32_t at = lane.RankAt(distance) * args.cut.piece + i;
       if (distance < lane.world() && at < tile.vectors) action(k, distance, i, at);
     }
   });

@@ -12,57 +12,62 @@
 
 namespace allfold::gpu {
 
+// One worker's part. Making it starts the first loads.
 template <typename Case>
-struct TwoShot {
-  static constexpr uint32_t kWorkers = Case::kWorkers;
+class TwoShotPush {
+ public:
+  using Buffer = Span<Case::kWhole>;
 
-  static ALLFOLD_DEVICE void Run(const Args& args, Shared& shared) {
-    using Buffer = Span<Case::kWhole>;
-    const Tile tile(args, Case::World(args));
-    const Buffer input = Buffer(args.input, args.bytes).From(tile.first);
-    const Buffer output = Buffer(args.output, args.bytes).From(tile.first);
-    const uint32_t own = args.rank * args.piece;
-    Lane lane(args, shared, Case::World(args));
-    Mailbox<Case> mailbox(args, lane, Case::NeedsEveryBit(args));
+  ALLFOLD_DEVICE TwoShotPush(const Args& args, Lane& lane, Mailbox<Case>& mailbox, const Tile& tile,
+                             Buffer input)
+      : args_(args),
+        lane_(lane),
+        tile_(tile),
+        input_(input),
+        mailbox_(mailbox),
+        own_(args, mailbox, input.From(OwnStart()), tile.VectorsOfShard(args.cut, args.rank)) {
+    if (IsWorker()) Fetch(WorkerIndex());
+  }
 
-    Vec values[Case::kBatch][Case::kSlots];
-    const auto fetch = [&](uint32_t index) {
-      ForPeersShards<Case>(
-          args, lane, tile, index,
-          [&](int k, int distance, uint32_t, uint32_t at) { values[k][distance] = input.Get(at); });
-    };
-    if (IsWorker()) fetch(WorkerIndex());
-    Push<Case> push(args, mailbox, input.From(own), tile.VectorsOfShard(args, args.rank));
-    lane.Enter();
-
-    if (lane.ok()) {
-      ForEachBatch<Case>(args.piece, [&](uint32_t index) {
-        if (index != WorkerIndex()) fetch(index);
-        ForPeersShards<Case>(args, lane, tile, index,
-                             [&](int k, int distance, uint32_t i, uint32_t) {
-                               mailbox.Send(distance, i, values[k][distance]);
-                             });
-        return true;
-      });
-      push.ReduceAll([&](int, uint32_t i, Vec result) {
-        mailbox.SendToAll(args.piece + i, result);
-        output.Set(own + i, result);
-      });
-    }
-    if (lane.ok()) Gather(args, mailbox, tile, output);
-    lane.Leave([&] { PoisonTiles<Case::kWhole>(args, lane.world()); });
+  ALLFOLD_DEVICE void Run(Buffer output) {
+    if (!lane_.ok()) return;
+    ForEachBatch<Case>(args_.cut.piece, [&](uint32_t index) {
+      if (index != WorkerIndex()) Fetch(index);
+      ForPeersShards<Case>(args_, lane_, tile_, index,
+                           [&](int k, int distance, uint32_t i, uint32_t) {
+                             mailbox_.Send(distance, i, values_[k][distance]);
+                           });
+      return true;
+    });
+    own_.ReduceAll([&](int, uint32_t i, Vec result) {
+      mailbox_.SendToAll(args_.cut.piece + i, result);
+      output.Set(OwnStart() + i, result);
+    });
+    if (lane_.ok()) Gather(args_, mailbox_, tile_, output);
   }
 
  private:
+  static constexpr uint32_t kWorkers = Case::kWorkers;
+
+  ALLFOLD_DEVICE uint32_t OwnStart() const { return args_.rank * args_.cut.piece; }
+
+  ALLFOLD_DEVICE void Fetch(uint32_t index) {
+    ForPeersShards<Case>(
+        args_, lane_, tile_, index,
+        [&](int k, int distance, uint32_t, uint32_t at) { values_[k][distance] = input_.Get(at); });
+  }
+
   static ALLFOLD_DEVICE void Gather(const Args& args, Mailbox<Case>& mailbox, const Tile& tile,
                                     Span<Case::kWhole> output) {
-    ForEachBatch<Case>(args.piece, [&](uint32_t index) {
-      const auto place = [&](int k, int peer) { return peer * args.piece + index + k * kWorkers; };
+    ForEachBatch<Case>(args.cut.piece, [&](uint32_t index) {
+      const auto place = [&](int k, int peer) {
+        return peer * args.cut.piece + index + k * kWorkers;
+      };
       const auto wanted = [&](int k, int peer) {
-        return (k == 0 || index + k * kWorkers < args.piece) && place(k, peer) < tile.vectors;
+        return (k == 0 || index + k * kWorkers < args.cut.piece) && place(k, peer) < tile.vectors;
       };
       Vec values[Case::kBatch][Case::kSlots];
-      if (!mailbox.Receive(args.piece + index, wanted, values)) return false;
+      if (!mailbox.Receive(args.cut.piece + index, wanted, values)) return false;
       ALLFOLD_UNROLL
       for (int k = 0; k < Case::kBatch; ++k) {
         ALLFOLD_UNROLL
@@ -72,6 +77,32 @@ struct TwoShot {
       }
       return true;
     });
+  }
+
+  const Args& args_;
+  Lane& lane_;
+  Tile tile_;
+  Buffer input_;
+  Mailbox<Case>& mailbox_;
+  Push<Case> own_;
+  Vec values_[Case::kBatch][Case::kSlots];
+};
+
+template <typename Case>
+struct TwoShot {
+  static constexpr uint32_t kWorkers = Case::kWorkers;
+
+  static ALLFOLD_DEVICE void Run(const Args& args, Shared& shared) {
+    using Buffer = Span<Case::kWhole>;
+    const Tile tile(args, Case::World(args));
+    const Buffer input = Buffer(args.input, args.bytes).From(tile.first).Now();
+    const Buffer output = Buffer(args.output, args.bytes).From(tile.first).Now();
+    Lane lane(args, shared, Case::World(args));
+    Mailbox<Case> mailbox(args, lane, Case::NeedsEveryBit(args));
+    TwoShotPush<Case> push(args, lane, mailbox, tile, input);
+    lane.Enter();
+    push.Run(output);
+    lane.Leave([&] { PoisonTiles<Case::kWhole>(args, lane.world()); });
   }
 };
 

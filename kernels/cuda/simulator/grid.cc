@@ -16,6 +16,7 @@
 #include <memory>
 #include <random>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "kernels/cuda/machine.h"
@@ -45,6 +46,7 @@ struct HeldStore {
 struct Block {
   Shared shared;
   uint32_t index = 0;
+  bool expecting = false;
   Meeting barrier;
   std::array<bool, 2> any{};  // By the parity of the barrier's generation.
   std::array<Meeting, kManyWorkers / kWarpSize + 1> warps;
@@ -69,6 +71,7 @@ struct Grid {
   const Args* args = nullptr;
   uint32_t blocks = 0;
   uint32_t threads = 0;
+  uint32_t cluster = 1;
   std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): RunGrid seeds it.
   std::jmp_buf scheduler;
   std::deque<Fiber> fibers;
@@ -104,6 +107,10 @@ void FiberMain() {
 
 bool OneIn(uint32_t chances) { return grid.random() % chances == 0; }
 Block& CurrentBlock() { return *grid.current->block; }
+
+Block& InCluster(uint32_t block) {
+  return (&CurrentBlock() - CurrentBlock().index % grid.cluster)[block];
+}
 
 void Meet(Meeting& meeting, uint32_t members) {
   if (++meeting.arrived == members) {
@@ -152,8 +159,11 @@ uint32_t ToFloat16(float value) {
 
 }  // namespace
 
-void RunGrid(const SimulatedKernel& kernel, uint32_t blocks, uint32_t threads, const Args& args,
-             uint64_t seed) {
+void RunGrid(const SimulatedKernel& kernel, const Plan& plan, const Args& args, uint64_t seed) {
+  const uint32_t blocks = plan.blocks;
+  const uint32_t threads = plan.threads;
+  Require(blocks % plan.cluster == 0, "a grid of broken clusters");
+  grid.cluster = plan.cluster;
   Require(blocks != 0 && threads % kWarpSize == 0 && threads <= kernel.max_threads, "a bad launch");
   grid.kernel = kernel;
   grid.args = &args;
@@ -207,6 +217,7 @@ bool SyncAny(bool value) {
 }
 
 void Sync() { SyncAny(false); }
+void SyncWarp() { Meet(CurrentBlock().warps[ThreadIndex() / kWarpSize], kWarpSize); }
 
 float ShuffleXor(float value, int mask) {
   Meeting& warp = CurrentBlock().warps[ThreadIndex() / kWarpSize];
@@ -214,6 +225,27 @@ float ShuffleXor(float value, int mask) {
   values[ThreadIndex()] = value;
   Meet(warp, kWarpSize);
   return values[ThreadIndex() ^ mask];
+}
+
+void ExpectFromCluster(uint64_t* arrivals, uint32_t bytes) {
+  if (!std::exchange(CurrentBlock().expecting, true)) *arrivals = bytes;
+}
+
+void WaitForCluster() {
+  for (uint32_t block = 0; block < grid.cluster; ++block) {
+    while (!InCluster(block).expecting) Yield();
+  }
+}
+
+void SendInCluster(uint32_t block, float* place, float value, uint64_t* /*arrivals*/) {
+  Shared& other = InCluster(block).shared;
+  Require(block < grid.cluster && InCluster(block).expecting, "a message that no block expects");
+  other.squares[place - CurrentBlock().shared.squares] = value;
+  other.arrivals -= sizeof(value);
+}
+
+void ReceiveFromCluster(uint64_t* arrivals) {  // NOLINT(readability-non-const-parameter)
+  while (Peek(arrivals) != 0) Yield();
 }
 
 void WaitForPreviousKernel() {}

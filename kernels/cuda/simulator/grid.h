@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/layout.h"
+#include "kernels/cuda/plan.h"
 
 namespace allfold::gpu {
 
@@ -18,8 +19,7 @@ struct SimulatedKernel {
 };
 
 // Aborts the process on a launch that a GPU would refuse, or on a barrier that cannot complete.
-void RunGrid(const SimulatedKernel& kernel, uint32_t blocks, uint32_t threads, const Args& args,
-             uint64_t seed);
+void RunGrid(const SimulatedKernel& kernel, const Plan& plan, const Args& args, uint64_t seed);
 
 }  // namespace allfold::gpu
 

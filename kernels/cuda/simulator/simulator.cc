@@ -15,6 +15,7 @@ namespace allfold::gpu {
 namespace {
 
 constexpr int kLanes = 2;
+constexpr uint64_t kPushOnlyBytes = 2048;
 
 template <typename Body>
 struct Entry {
@@ -58,7 +59,8 @@ SimulatedGpus::SimulatedGpus(const Options& options) : gpus_(options.world) {
     gpu.args.state = &gpu.state;
     gpu.args.status = &gpu.status;
     gpu.args.timeout_ticks = options.timeout_ticks;
-    gpu.args.layout = MakeLayout(bytes, options.world, kLanes);
+    gpu.args.layout = MakeLayout(bytes, options.world, kLanes, kMaxCluster);
+    gpu.args.layout.push_only_bytes = kPushOnlyBytes;
     gpu.args.rank = rank;
     gpu.args.world = options.world;
     for (int distance = 0; distance < options.world; ++distance) {
@@ -96,7 +98,7 @@ void SimulatedGpus::CloseAndUnmap() {
 }
 
 void SimulatedGpus::Run(const Plan& plan, const Args& args) {
-  RunGrid(Find(plan.variant), plan.blocks, plan.threads, args, ++gpus_[args.rank].seed);
+  RunGrid(Find(plan.variant), plan, args, ++gpus_[args.rank].seed);
 }
 
 }  // namespace allfold::gpu
