@@ -290,7 +290,10 @@ int32_t allfold_device_count(void);
  */
 allfold_error *allfold_config_new(allfold_config **config);
 
-/** Sets the device: a CUDA ordinal, `ALLFOLD_DEVICE_CPU`, or `ALLFOLD_DEVICE_AUTO` (default). */
+/**
+ * Sets the device: a CUDA ordinal, `ALLFOLD_DEVICE_CPU`, or `ALLFOLD_DEVICE_AUTO` (the default),
+ * with which the variable `ALLFOLD_DEVICE` applies.
+ */
 allfold_error *allfold_config_set_device(allfold_config *config, int32_t device);
 
 /**
@@ -330,8 +333,9 @@ void allfold_config_free(allfold_config *config);
 allfold_error *allfold_unique_id_generate(const char *address, allfold_unique_id *id);
 
 /**
- * Joins the `world_size` ranks that hold `id`, in any order. A NULL `config` is an empty one.
- * Collective; blocks.
+ * Joins the `world_size` ranks that hold `id`, in any order. A NULL `config` is an empty one. The
+ * limit is 1,024 ranks, and on the CPU 64 on one machine. A child forked from a rank may only free
+ * the communicator. Collective; blocks.
  */
 allfold_error *allfold_comm_new(const allfold_unique_id *id, int32_t rank, int32_t world_size,
                                 const allfold_config *config, allfold_comm **comm);
@@ -365,9 +369,10 @@ allfold_error *allfold_comm_new_from_survivors(allfold_comm *failed, const allfo
                                                allfold_comm **comm);
 
 /**
- * Releases this rank's end, and never waits for a peer. Collectives already on a stream still
- * finish. A graph that is replayed afterwards fails, as after `allfold_comm_shutdown`, if its
- * calls took a native route; one that holds NCCL calls must not be replayed.
+ * Releases this rank's end, and never waits for a peer. Eager collectives already on a stream still
+ * finish; graph replays must have finished. A graph that is replayed afterwards fails, as after
+ * `allfold_comm_shutdown`, if its calls took a native route; one that holds NCCL calls must not be
+ * replayed.
  */
 void allfold_comm_free(allfold_comm *comm);
 
@@ -400,9 +405,10 @@ allfold_error *allfold_comm_translate_rank(const allfold_comm *comm, int32_t ran
  * This and the collectives below share these rules. Buffers are on the communicator's device,
  * aligned to their element, and overlap only as stated. On the CPU the call blocks. On a GPU it is
  * put on `stream` without waiting and can be captured in a CUDA graph; a failure then shows at a
- * later call, check or wait. A float output that a failure left incomplete is filled with NaN.
- * The library orders eager calls on different streams; the caller must order graph replays with
- * each other and with eager calls. Collective.
+ * later call, check or wait. A float output that a failure left incomplete is filled with NaN. The
+ * library orders eager calls on different streams; the caller must order graph replays with each
+ * other and with eager calls. A count of 0 is still a call that every rank makes. A call refused
+ * for its arguments is not made, and the peers are not told: correct it or abort. Collective.
  */
 allfold_error *allfold_comm_all_reduce(allfold_comm *comm, const void *input, uint64_t count,
                                        allfold_dtype dtype, allfold_op op, uintptr_t stream,
@@ -414,10 +420,11 @@ allfold_error *allfold_comm_all_reduce(allfold_comm *comm, const void *input, ui
  *     residual_output = all_reduce(input) + residual
  *     output = residual_output / sqrt(mean(residual_output^2) + epsilon) * weight
  *
- * `dtype` is float16, bfloat16 or float32. `weight` has `hidden_size` elements, at most 32,768.
- * `residual_output` has the bits of the two separate steps, and a row's output does not depend on
- * the other rows. `output` may equal `input`, and `residual_output` may equal `residual`.
- * Collective.
+ * `dtype` is float16, bfloat16 or float32. `weight` has `hidden_size` elements, from 1 to 32,768.
+ * `epsilon` is finite and not negative. `output` is computed in float32 and rounded once. Unless
+ * NCCL reduces (see `allfold_op`), `residual_output` has the bits of the two separate steps, and a
+ * row's output does not depend on the other rows. `output` may equal `input`, and `residual_output`
+ * may equal `residual`. Collective.
  */
 allfold_error *allfold_comm_all_reduce_rms_norm(allfold_comm *comm, const void *input,
                                                 const void *residual, const void *weight,
@@ -466,14 +473,17 @@ allfold_error *allfold_comm_barrier(allfold_comm *comm, uintptr_t stream);
 
 /**
  * Returns the communicator's failure, or NULL if it has had none. A timeout, a lost peer, an abort
- * or a mismatched call fails it on every rank, for good, and the first cause is kept.
+ * or a mismatched call fails it on every rank, for good, and the first cause is kept. On the NCCL
+ * route a mismatch is caught only with the option "nccl_check_calls"; without it, it may time out
+ * or give wrong results.
  */
 allfold_error *allfold_comm_check(const allfold_comm *comm);
 
 /**
  * Waits until `stream` is idle or `timeout_ms` has passed, and says which in `done`. A negative
  * timeout sets no limit of its own. Returns the communicator's failure as soon as there is one, so
- * NULL with `done` set means that the results are good. On the CPU it is done at once.
+ * NULL with `done` set means that the results are good. On the CPU it is done at once. A stream
+ * that is being captured is refused.
  */
 allfold_error *allfold_comm_wait(const allfold_comm *comm, uintptr_t stream, int64_t timeout_ms,
                                  bool *done);
@@ -485,17 +495,24 @@ allfold_error *allfold_comm_wait(const allfold_comm *comm, uintptr_t stream, int
 void allfold_comm_abort(allfold_comm *comm, const char *reason);
 
 /**
- * Waits for this rank's collectives, then releases the workspace, the registrations and NCCL's
- * communicator. Until a restart, collectives are refused, and a graph replay fills float outputs
- * with NaN and makes the next `allfold_comm_wait` return `ALLFOLD_ERROR_CODE_INVALID_STATE`.
- * Graphs that hold NCCL calls must be freed first. Idempotent. Collective; blocks.
+ * Waits for this rank's eager collectives, then releases the workspace, the registrations and
+ * NCCL's communicator. Until a restart, collectives are refused, and a graph replay fills float
+ * outputs with NaN and makes the next `allfold_comm_wait` return
+ * `ALLFOLD_ERROR_CODE_INVALID_STATE`. Replays must have finished, graphs that hold NCCL calls must
+ * be freed, and no capture scope may be open. Idempotent. Collective; blocks.
  */
 allfold_error *allfold_comm_shutdown(allfold_comm *comm);
 
-/** Undoes a shutdown. Graphs on native routes work again. Idempotent. Collective; blocks. */
+/**
+ * Undoes a shutdown, but for its loss of registrations. Graphs on native routes work again, staged.
+ * Replays made in between must have finished. Idempotent. Collective; blocks.
+ */
 allfold_error *allfold_comm_restart(allfold_comm *comm);
 
-/** Shuts down each group made from `comm`, at any depth, but not `comm`. Collective; blocks. */
+/**
+ * Shuts down each group made from `comm`, at any depth, but not `comm`. A communicator of survivors
+ * counts as a group, and one that a member has freed is skipped. Collective; blocks.
+ */
 allfold_error *allfold_comm_shutdown_groups(allfold_comm *comm);
 
 /** Restarts each group made from `comm`, at any depth. Collective; blocks. */
@@ -525,8 +542,9 @@ void allfold_comm_cancel_capture_scope(allfold_comm *comm);
 
 /**
  * Registers `size` bytes at `data`, so that large calls on them need no staging copy. Each rank
- * passes its own buffer, and keeps it allocated until it is unregistered. Memory that cannot be
- * shared stays staged. Collective; blocks.
+ * passes its own buffer, and keeps it allocated until it is unregistered. The whole CUDA allocation
+ * around `data` is shared, and memory that cannot be shared stays staged. After a failure, a peer
+ * may write to registered memory until its own kernel has returned. Collective; blocks.
  */
 allfold_error *allfold_comm_register_buffer(allfold_comm *comm, const void *data, size_t size);
 
@@ -534,8 +552,9 @@ allfold_error *allfold_comm_register_buffer(allfold_comm *comm, const void *data
 allfold_error *allfold_comm_unregister_buffer(allfold_comm *comm, const void *data);
 
 /**
- * Undoes the registrations of all capture scopes, once this rank's collectives have finished. Call
- * it before freeing their memory. Their graphs still work, staged. Collective; blocks.
+ * Undoes the registrations of all capture scopes, once this rank's eager collectives have finished.
+ * Replays must have finished, and no scope may be open. Call it before freeing their memory. Their
+ * graphs still work, staged. Collective; blocks.
  */
 allfold_error *allfold_comm_clear_captures(allfold_comm *comm);
 
@@ -566,11 +585,17 @@ void *allfold_buffer_get_data(const allfold_buffer *buffer);
 /** The buffer's size in bytes, or 0 for NULL. */
 size_t allfold_buffer_get_size(const allfold_buffer *buffer);
 
-/** Copies `size` bytes from host memory to `offset`, after the work on `stream`, and waits. */
+/**
+ * Copies `size` bytes from host memory to `offset`, after the work on `stream`, and waits for as
+ * long as that takes.
+ */
 allfold_error *allfold_buffer_write(allfold_buffer *buffer, size_t offset, const void *source,
                                     size_t size, uintptr_t stream);
 
-/** Copies `size` bytes from `offset` to host memory, after the work on `stream`, and waits. */
+/**
+ * Copies `size` bytes from `offset` to host memory, after the work on `stream`, and waits for as
+ * long as that takes. It does not report failed collectives: call `allfold_comm_wait` first.
+ */
 allfold_error *allfold_buffer_read(const allfold_buffer *buffer, size_t offset, size_t size,
                                    uintptr_t stream, void *destination);
 
@@ -583,7 +608,10 @@ allfold_error *allfold_stream_new(int32_t device, allfold_stream **stream);
 /** The value to pass wherever a function takes `uintptr_t stream`. 0 for NULL. */
 uintptr_t allfold_stream_get_handle(const allfold_stream *stream);
 
-/** Waits until the stream is idle. `allfold_comm_wait` also reports failed collectives. */
+/**
+ * Waits until the stream is idle, with no timeout. `allfold_comm_wait` also reports failed
+ * collectives.
+ */
 allfold_error *allfold_stream_wait(const allfold_stream *stream);
 
 /** Starts recording the stream's work in place of running it. Any thread may add to it or end it. */

@@ -2,6 +2,7 @@ package allfold
 
 import (
 	"encoding/hex"
+	"log/slog"
 
 	"allfold/internal/capi"
 )
@@ -22,6 +23,12 @@ func NewUniqueID(address string) (UniqueID, error) {
 	}
 	return id, err
 }
+
+// String hides the secret. MarshalText gives the ID itself.
+func (UniqueID) String() string { return "UniqueID(secret)" }
+
+// LogValue implements [slog.LogValuer], and hides the secret.
+func (id UniqueID) LogValue() slog.Value { return slog.StringValue(id.String()) }
 
 // MarshalText implements [encoding.TextMarshaler].
 func (id UniqueID) MarshalText() ([]byte, error) { return hex.AppendEncode(nil, id[:]), nil }

@@ -30,13 +30,13 @@ public final class Communicator implements AutoCloseable {
 
   private final Registrations registrations;
   private final Handle handle;
-  private final BiConsumer<LogLevel, String> logHook;
+  private final BiConsumer<LogLevel, String> logger;
   private final int rank;
   private final int worldSize;
   private final Device device;
 
-  private Communicator(long pointer, BiConsumer<LogLevel, String> logHook, long hookNumber) {
-    this.logHook = logHook;
+  private Communicator(long pointer, BiConsumer<LogLevel, String> logger, long hookNumber) {
+    this.logger = logger;
     rank = Capi.allfold_comm_get_rank(pointer);
     worldSize = Capi.allfold_comm_get_world_size(pointer);
     device = new Device(Capi.allfold_comm_get_device(pointer));
@@ -81,7 +81,7 @@ public final class Communicator implements AutoCloseable {
   public Optional<Communicator> group(Config config, int... ranks) {
     return Optional.ofNullable(handle.get(BLOCKING,
         comm
-        -> make(config, logHook,
+        -> make(config, logger,
             (c, out) -> Capi.allfold_comm_new_group(comm, ranks, ranks.length, c, out))));
   }
 
@@ -94,7 +94,7 @@ public final class Communicator implements AutoCloseable {
   public Communicator survivors(Config config) {
     return handle.get(BLOCKING,
         comm
-        -> make(config, logHook, (c, out) -> Capi.allfold_comm_new_from_survivors(comm, c, out)));
+        -> make(config, logger, (c, out) -> Capi.allfold_comm_new_from_survivors(comm, c, out)));
   }
 
   /** As {@link #survivors(Config)}, with this communicator's settings. */
@@ -338,17 +338,17 @@ public final class Communicator implements AutoCloseable {
 
   /**
    * Spares large calls on {@code data} a staging copy. It stays allocated until {@link
-   * #unregister}, a shutdown or {@link #close}. It cannot be an array. Collective.
+   * #unregisterBuffer}, a shutdown or {@link #close}. It cannot be an array. Collective.
    */
-  public void register(Span data) {
+  public void registerBuffer(Span data) {
     try (Call call = new Call(handle, device, CudaStream.DEFAULT)) {
       Capi.allfold_comm_register_buffer(call.self, call.read("data", fixed(data)), data.size());
       registrations.add(data);
     }
   }
 
-  /** Undoes one {@link #register}. Collective. */
-  public void unregister(Span data) {
+  /** Undoes one {@link #registerBuffer}. Collective. */
+  public void unregisterBuffer(Span data) {
     handle.run(BLOCKING, comm -> Capi.allfold_comm_unregister_buffer(comm, fixed(data).start));
     registrations.remove(data);
   }
@@ -388,7 +388,7 @@ public final class Communicator implements AutoCloseable {
   private static Communicator make(
       Config config, BiConsumer<LogLevel, String> parentHook, Fill join) {
     Objects.requireNonNull(config, "config");
-    BiConsumer<LogLevel, String> hook = config.logHook != null ? config.logHook : parentHook;
+    BiConsumer<LogLevel, String> hook = config.logger != null ? config.logger : parentHook;
     long hookNumber = Callbacks.add(hook);
     long[] comm = new long[1];
     try {

@@ -16,12 +16,12 @@ public final class Config {
   /** Sets nothing. */
   public static final Config DEFAULT = new Config(builder());
 
-  final BiConsumer<LogLevel, String> logHook;
+  final BiConsumer<LogLevel, String> logger;
   private final Device device;
   private final Map<String, String> options;
 
   private Config(Builder builder) {
-    logHook = builder.logHook;
+    logger = builder.logger;
     device = builder.device;
     options = new LinkedHashMap<>(builder.options);
   }
@@ -50,7 +50,7 @@ public final class Config {
   /** Collects settings. Not for use by several threads at once. */
   public static final class Builder {
     private final Map<String, String> options = new LinkedHashMap<>();
-    private BiConsumer<LogLevel, String> logHook;
+    private BiConsumer<LogLevel, String> logger;
     private Device device;
 
     private Builder() {}
@@ -82,8 +82,8 @@ public final class Config {
      * "log", by default "info". The hook may run on any thread and must not call allfold. What it
      * throws goes to that thread's handler of uncaught exceptions.
      */
-    public Builder logHook(BiConsumer<LogLevel, String> hook) {
-      logHook = Objects.requireNonNull(hook, "hook");
+    public Builder logger(BiConsumer<LogLevel, String> hook) {
+      logger = Objects.requireNonNull(hook, "hook");
       return this;
     }
 

@@ -52,13 +52,13 @@ public final class CudaStream implements AutoCloseable {
   }
 
   /** Starts recording the stream's work in place of running it. Any thread may add to it. */
-  public synchronized void beginCapture() {
+  private synchronized void beginCapture() {
     own().run(Handle.BRIEF, Capi::allfold_stream_begin_capture);
     recorded = ConcurrentHashMap.newKeySet();
   }
 
   /** Stops recording, also on failure, and makes a graph of the work. */
-  public synchronized CudaGraph endCapture() {
+  private synchronized CudaGraph endCapture() {
     Set<Handle> used = recorded == null ? Set.of() : recorded;
     recorded = null;
     long graph = own().get(

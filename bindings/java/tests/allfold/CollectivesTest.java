@@ -123,10 +123,10 @@ public class CollectivesTest {
         assertTrue(buffer.address() > 1L << 32);
         buffer.write(8, Span.of(input(comm.rank())), CudaStream.DEFAULT);
         Span all = buffer.span(DataType.FLOAT32);
-        comm.register(all);
+        comm.registerBuffer(all);
         comm.allReduce(all.slice(2, COUNT),
             Span.ofAddress(buffer.address() + 8000, COUNT, DataType.FLOAT32), Op.SUM);
-        comm.unregister(all);
+        comm.unregisterBuffer(all);
         float[] result = poisoned(COUNT);
         buffer.read(8000, Span.of(result), CudaStream.DEFAULT);
         assertArrayEquals(reduced(Op.SUM), result, 0);

@@ -152,9 +152,9 @@ public class LifecycleTest {
   }
 
   @Test
-  public void logHookHearsGroupsAndTheLibrarysThreads() throws Exception {
+  public void loggerHearsGroupsAndTheLibrarysThreads() throws Exception {
     BlockingQueue<String> lines = new LinkedBlockingQueue<>();
-    Config config = Ranks.cpu().logHook((level, line) -> lines.add(level + " " + line)).build();
+    Config config = Ranks.cpu().logger((level, line) -> lines.add(level + " " + line)).build();
     UniqueId id = UniqueId.generate();
     Ranks.each(2, rank -> {
       Communicator group;

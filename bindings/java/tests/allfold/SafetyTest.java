@@ -77,7 +77,7 @@ public class SafetyTest {
       refused(
           "residual", () -> comm.allReduceRmsNorm(four, floats(2), floats(2), 0, four, floats(4)));
       refused("overlap", () -> comm.allReduceRmsNorm(four, four, floats(2), 0, four, four));
-      refused("array", () -> comm.register(four));
+      refused("array", () -> comm.registerBuffer(four));
       assertThrows(NullPointerException.class, () -> comm.allReduce(four, four, null));
       assertThrows(NullPointerException.class, () -> comm.group((int[]) null));
       comm.barrier();
