@@ -169,7 +169,7 @@ def show(tokenizer: Any, tokens: list[int], rates: dict[str, list[float]]) -> No
 def main() -> None:
     arguments = parse_arguments()
     on_gpu = arguments.device == "auto" and torch.cuda.is_available()
-    device = "auto" if on_gpu else "cpu"
+    device = "cuda" if on_gpu else "cpu"
     with allfold.Communicator.from_env(device=device, timeout=arguments.timeout) as comm:
         if on_gpu:
             torch.cuda.set_device(comm.device)

@@ -11,7 +11,7 @@ def main(device: str, folder: str) -> None:
         if not comm.device.startswith(device):
             sys.exit("Python rank: there is no GPU")
         data = Path(folder, f"input-{comm.rank}.bin").read_bytes()
-        with allfold.Buffer(len(data), comm.device) as buffer:
+        with allfold.Buffer(comm.device, len(data)) as buffer:
             buffer.write(data)
             comm.all_reduce(buffer.view("float32"))
             comm.wait()

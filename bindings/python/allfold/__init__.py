@@ -1,7 +1,7 @@
 """Collectives for tensor-parallel inference. docs/python.md is the manual."""
 
 from allfold import _allfold
-from allfold._communicator import Communicator, Route, Traffic
+from allfold._communicator import Communicator, Counters, Route
 from allfold._errors import (
     AbortedError,
     AuthenticationError,
@@ -29,6 +29,7 @@ __all__ = [
     "AuthenticationError",
     "Buffer",
     "Communicator",
+    "Counters",
     "CudaError",
     "Error",
     "Graph",
@@ -45,7 +46,6 @@ __all__ = [
     "Stream",
     "SystemCallError",
     "TimeoutError",
-    "Traffic",
     "UniqueId",
     "UnsupportedError",
     "View",

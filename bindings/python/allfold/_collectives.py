@@ -69,7 +69,7 @@ class Collectives(Resource):
         x: Array,
         residual: Array,
         weight: Any,
-        epsilon: float = 1e-6,
+        epsilon: float,
         *,
         out: Array | None = None,
         residual_out: Array | None = None,

@@ -31,7 +31,7 @@ class Route(NamedTuple):
     reason: str
 
 
-class Traffic(NamedTuple):
+class Counters(NamedTuple):
     """How many calls took one route, and their input bytes."""
 
     calls: int
@@ -42,7 +42,7 @@ class Communicator(Collectives):
     """One rank's end of a set of ranks. Any thread may use it.
 
     Each way of making one takes these keywords:
-      device: "cpu", 0 or "cuda:0". By default a GPU if there is one. A group has its parent's.
+      device: "cpu", "cuda", 0 or "cuda:0". By default a GPU, if any. A group has its parent's.
       logger: A `logging.Logger`, or a function of the level and the message.
       options: Those of docs/configuration.md, such as `timeout=30.0` and `deterministic=True`.
     """
@@ -259,7 +259,7 @@ class Communicator(Collectives):
             c.allfold_backend_get_name(backend), c.allfold_algorithm_get_name(algorithm), reason
         )
 
-    def counters(self) -> dict[tuple[str, str], Traffic]:
+    def counters(self) -> dict[tuple[str, str], Counters]:
         """This rank's traffic, by the back end and algorithm of each route that it has used."""
         found = {}
         for backend, algorithm in itertools.product(BACKENDS, ALGORITHMS):
@@ -267,7 +267,7 @@ class Communicator(Collectives):
                 self._handle, BACKENDS[backend], ALGORITHMS[algorithm]
             )
             if calls:
-                found[backend, algorithm] = Traffic(calls, size)
+                found[backend, algorithm] = Counters(calls, size)
         return found
 
     @property

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from allfold import _allfold as c
-from allfold._errors import make_error
+from allfold._errors import UnsupportedError, make_error
 from allfold._names import device_number
 
 Logger = logging.Logger | Callable[[int, str], object]
@@ -53,7 +53,11 @@ def _text(value: object) -> str:
 def new_config(device: Any, sink: Sink | None, options: dict[str, Any]) -> Any:
     config = c.allfold_config_new()
     c.allfold_config_set_interrupt_callback(config)
-    if device not in (None, "auto"):
+    if str(device) == "cuda" and c.allfold_device_count() == 0:
+        raise UnsupportedError('device is "cuda", but this process can use no GPU')
+    if str(device) in ("auto", "cuda"):
+        c.allfold_config_set_option(config, "device", "auto")  # Overrides ALLFOLD_DEVICE.
+    elif device is not None:
         c.allfold_config_set_device(config, device_number(device))
     if sink is not None:
         c.allfold_config_set_log_callback(config, sink.key)

@@ -49,7 +49,7 @@ class View:
 class Buffer(Resource):
     """`size` bytes on the CPU or a GPU, not initialised. As an array, it is uint8."""
 
-    def __init__(self, size: int, device: Any = "cpu") -> None:
+    def __init__(self, device: Any, size: int) -> None:
         self._device = device_number(device)
         self._handle = c.allfold_buffer_new(self._device, size)
 

@@ -40,7 +40,7 @@ class Stream(Resource):
 
     _value: OwnStream | None = None
 
-    def __init__(self, device: Any = 0) -> None:
+    def __init__(self, device: Any) -> None:
         self._handle = c.allfold_stream_new(device_number(device))
         self._value = OwnStream(c.allfold_stream_get_handle(self._handle))
         self._value.handle = self._handle

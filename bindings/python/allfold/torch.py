@@ -75,7 +75,7 @@ def all_reduce(comm: Communicator, x: Tensor, op: Op = "sum") -> Tensor:
 
 
 def all_reduce_rms_norm(
-    comm: Communicator, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float = 1e-6
+    comm: Communicator, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor]:
     """Returns `rms_norm(total) * weight` and `total`, which is `all_reduce(x) + residual`."""
     return torch.ops.allfold.all_reduce_rms_norm.default(x, residual, weight, epsilon, comm._key)

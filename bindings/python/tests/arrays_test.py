@@ -106,17 +106,17 @@ REFUSALS = [
     ("x is read-only", lambda c: c.all_reduce(OnlyDlpack(READ_ONLY))),
     ("x is read-only", lambda c: c.broadcast(b"abc")),
     ("out is read-only", lambda c: c.all_gather(zeros(2), READ_ONLY)),
-    ("residual is read-only", lambda c: c.all_reduce_rms_norm(zeros(4), READ_ONLY, zeros(4))),
+    ("residual is read-only", lambda c: c.all_reduce_rms_norm(zeros(4), READ_ONLY, zeros(4), 0)),
     ("x is on a GPU, but must be on cpu", lambda c: c.all_reduce(OnGpu())),
     ("out is int32, but x is float32", lambda c: c.all_reduce(zeros(4), zeros(4, dtype="i4"))),
     ("out has shape (3,), not (4,)", lambda c: c.all_reduce(zeros(4), zeros(3))),
     ("out has shape (4,), not (8,) or (2, 4)", lambda c: c.all_gather(zeros(4), zeros(4))),
     ("out has shape (1,), not (2,)", lambda c: c.reduce_scatter(zeros(4), zeros(1))),
     ("not (1, 6)", lambda c: c.alltoall_transpose(zeros(2, 3), zeros(2, 3))),
-    ("weight has shape (3,)", lambda c: c.all_reduce_rms_norm(zeros(4), zeros(4), zeros(3))),
-    ("residual has shape", lambda c: c.all_reduce_rms_norm(zeros(2, 4), zeros(4), zeros(4))),
-    ("no dimension", lambda c: c.all_reduce_rms_norm(zeros(), zeros(), zeros())),
-    ("hidden_size is 0", lambda c: c.all_reduce_rms_norm(zeros(0), zeros(0), zeros(0))),
+    ("weight has shape (3,)", lambda c: c.all_reduce_rms_norm(zeros(4), zeros(4), zeros(3), 0)),
+    ("residual has shape", lambda c: c.all_reduce_rms_norm(zeros(2, 4), zeros(4), zeros(4), 0)),
+    ("no dimension", lambda c: c.all_reduce_rms_norm(zeros(), zeros(), zeros(), 0)),
+    ("hidden_size is 0", lambda c: c.all_reduce_rms_norm(zeros(0), zeros(0), zeros(0), 0)),
     ("multiple of the world size", lambda c: c.reduce_scatter(zeros(3))),
     ("multiple of the world size", lambda c: c.alltoall_transpose(zeros(3, 2))),
     ("must be a matrix", lambda c: c.alltoall_transpose(zeros(4))),
@@ -136,13 +136,13 @@ REFUSALS = [
     ("out of range", lambda c: c.all_reduce(allfold.View(256, (2**40, 2**40), "uint8"))),
     ("negative", lambda c: allfold.View(256, (-1, -1), "uint8")),
     ("dtype cannot be 'real'", lambda c: allfold.View(256, 1, "real")),
-    ("do not fit", lambda c: allfold.Buffer(8).view("float32", 3)),
-    ("do not fit", lambda c: allfold.Buffer(8).view("float32", 1, offset=-4)),
-    ("do not divide", lambda c: allfold.Buffer(6).view("float32")),
-    ("do not fit", lambda c: allfold.Buffer(8).write(zeros(2), offset=1)),
-    ("do not fit", lambda c: allfold.Buffer(8).read(2**60)),
-    ("size is -1", lambda c: allfold.Buffer(-1)),
-    ("device cannot be 'tpu'", lambda c: allfold.Buffer(1, "tpu")),
+    ("do not fit", lambda c: allfold.Buffer("cpu", 8).view("float32", 3)),
+    ("do not fit", lambda c: allfold.Buffer("cpu", 8).view("float32", 1, offset=-4)),
+    ("do not divide", lambda c: allfold.Buffer("cpu", 6).view("float32")),
+    ("do not fit", lambda c: allfold.Buffer("cpu", 8).write(zeros(2), offset=1)),
+    ("do not fit", lambda c: allfold.Buffer("cpu", 8).read(2**60)),
+    ("size is -1", lambda c: allfold.Buffer("cpu", -1)),
+    ("device cannot be 'tpu'", lambda c: allfold.Buffer("tpu", 1)),
 ]
 
 
@@ -166,7 +166,7 @@ def test_buffers() -> None:
     inputs = [random_array(rank, 9, "f4") for rank in range(2)]
 
     def body(comm: allfold.Communicator) -> None:
-        with allfold.Buffer(40) as buffer:
+        with allfold.Buffer("cpu", 40) as buffer:
             assert (buffer.size, buffer.device, buffer.address % 256) == (40, "cpu", 0)
             buffer.write(b"head")
             buffer.write(inputs[comm.rank], offset=4)
@@ -184,7 +184,7 @@ def test_buffers() -> None:
 
 def test_a_view_keeps_its_buffer() -> None:
     def body(comm: allfold.Communicator) -> None:
-        view = allfold.Buffer(1 << 26).view("uint8", 4)  # Large enough for a mapping of its own.
+        view = allfold.Buffer("cpu", 1 << 26).view("uint8", 4)  # Freeing it would unmap it.
         gc.collect()
         comm.broadcast(b"abcd", view)
         assert ctypes.string_at(view.address, 4) == b"abcd"

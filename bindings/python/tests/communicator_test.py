@@ -62,6 +62,15 @@ def test_bad_options(options: dict[str, Any], message: str) -> None:
         allfold.Communicator(allfold.UniqueId.new(), 0, 1, **options)
 
 
+def test_cuda_never_means_the_cpu(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("ALLFOLD_DEVICE", "cpu")
+    if allfold.device_count():
+        assert run_ranks(1, lambda comm: comm.device, device="cuda") == ["cuda:0"]
+    else:
+        with pytest.raises(allfold.UnsupportedError, match="no GPU"):
+            allfold.Communicator(allfold.UniqueId.new(), 0, 1, device="cuda")
+
+
 def test_groups() -> None:
     def body(comm: allfold.Communicator) -> None:
         pair = comm.group([0, 2], timeout=datetime.timedelta(seconds=20))
@@ -111,7 +120,7 @@ def test_routes_and_counters() -> None:
         assert route.backend == "host" and route.reason
         for _ in range(3):
             comm.all_reduce(np.zeros(10, "f4"))
-        assert comm.counters() == {(route.backend, route.algorithm): allfold.Traffic(3, 120)}
+        assert comm.counters() == {(route.backend, route.algorithm): allfold.Counters(3, 120)}
         assert comm.direct_calls == 0
         assert comm.wait(timeout=0) is True
 
@@ -156,7 +165,7 @@ def test_abort_and_survivors() -> None:
 
 def test_closing_under_a_blocked_call() -> None:
     with communicators(2) as comms, ThreadPoolExecutor() as pool:
-        buffer = allfold.Buffer(1 << 26)
+        buffer = allfold.Buffer("cpu", 1 << 26)
         blocked = pool.submit(comms[0].all_reduce, buffer.view("float32"))
         time.sleep(0.3)  # This thread runs on only if the other has given up the GIL.
         assert not blocked.done()

@@ -17,7 +17,7 @@ COUNT = 1 << 21
 class Rank:
     def __init__(self, comm: allfold.Communicator) -> None:
         self.comm, self.stream = comm, allfold.Stream(0)
-        self.input, self.output = allfold.Buffer(4 * COUNT, 0), allfold.Buffer(4 * COUNT, 0)
+        self.input, self.output = allfold.Buffer(0, 4 * COUNT), allfold.Buffer(0, 4 * COUNT)
 
     def views(self, *shape: int) -> tuple[allfold.View, allfold.View]:
         return self.input.view("float32", shape), self.output.view("float32", shape)
@@ -31,7 +31,7 @@ class Rank:
 @pytest.fixture
 def ranks() -> Iterator[list[Rank]]:
     skip_without_gpu()
-    with communicators(2, device=0, timeout=5, native_max_size="64M") as comms:
+    with communicators(2, device="cuda", timeout=5, native_max_size="64M") as comms:
         yield [Rank(comm) for comm in comms]
     gc.collect()  # Freeing device memory amid the next test's calls would wait for them.
 
@@ -66,7 +66,7 @@ def test_every_collective(ranks: list[Rank]) -> None:
         rank.output.write(residual, stream=rank.stream)
     for rank in ranks:
         weight = rank.input.view("float32", 24, offset=4096)
-        rank.comm.all_reduce_rms_norm(*rank.views(4, 24), weight, stream=rank.stream)
+        rank.comm.all_reduce_rms_norm(*rank.views(4, 24), weight, 1e-6, stream=rank.stream)
     for rank in ranks:
         assert_same(rank.result(4, 24), total + residual)
 
