@@ -85,9 +85,12 @@ void Communicator::Run(Call call) {
 }
 
 void Communicator::RunOnGpu(Call& call, const Route& route, const Extents& extents) {
-  const device::Scope scope(device());
+  const device::Guard guard(device());
   Backend& backend = started_.Of(route.backend);
   call.captured = device::IsCapturing(call.stream);
+  // An eager native call only launches, which every capture mode allows.
+  std::optional<device::RelaxedCapture> relaxed;
+  if (call.captured || route.backend != BackendKind::kCuda) relaxed.emplace();
   residence_.Check(extents.view(), call.captured);
   if (call.captured) {
     backend.Run(call, route.algorithm);

@@ -120,7 +120,7 @@ class Chunked {
     const uint32_t number = lane_.NextBarrier();
     if (!lane_.Barrier(number)) return;
     if (lane_.is_speaker() && lane_.world() > 2 && exposed()) lane_.AwaitFlag(number);
-    if (BlockIndex() == 0 && ThreadIndex() == 0) FetchAdd(&args_.state->progress.direct_calls, 1);
+    if (BlockIndex() == 0 && ThreadIndex() == 0) Add(&args_.state->progress.direct_calls, 1);
   }
 
   ALLFOLD_DEVICE void Pushed() const {

@@ -129,7 +129,7 @@ struct Copy {
     uint64_t column;
   };
 
-  static ALLFOLD_DEVICE void Poison(const Args& args) {
+  static ALLFOLD_DEVICE_COLD void Poison(const Args& args) {
     if (!IsFloat(args.dtype)) return;
     for (uint32_t round = 0; round < args.cut.rounds; ++round) {
       const Tile tile(args, round, 1);

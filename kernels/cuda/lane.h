@@ -23,6 +23,7 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/fold.h"
 #include "kernels/cuda/layout.h"
 #include "kernels/cuda/machine.h"
 #include "kernels/cuda/watchdog.h"
@@ -39,8 +40,12 @@ class Lane {
   // `prepare` runs while the previous kernel may, so it reads nothing that a kernel writes.
   template <typename Prepare>
   ALLFOLD_DEVICE Lane(const Args& args, Shared& shared, int world, Prepare prepare)
-      : args_(args), shared_(shared), world_(world) {
-    if (ThreadIndex() == 0) shared_.ticket = FetchAdd(&state().ticket, kTicketStep);
+      : args_(args), shared_(shared), world_(world), left_(Pinned(&state().left)) {
+    if (ThreadIndex() == 0) {
+      const uint32_t ticket = FetchAdd(&state().ticket, kTicketStep);
+      FetchArguments();
+      shared_.ticket = ticket;
+    }
     prepare();
     WaitForPreviousKernel();
   }
@@ -148,20 +153,28 @@ class Lane {
   ALLFOLD_DEVICE void Leave(Poison poison) {
     if (!Agree()) {
       poison();
+      if (closed()) StoreRelaxed(&args_.status->closed_replays, 1);
       Sync();
     }
     if (ThreadIndex() != 0) return;
-    if ((ticket_ & kTicketClosed) == 0) {
-      FetchAdd(&state().left, kTicketStep);
-    } else {
-      StoreRelaxed(&args_.status->closed_replays, 1);
-    }
+    if (!closed()) Add(left_, kTicketStep);
     if (args_.eager) IncrementRelease(&progress().eager_blocks);
   }
 
  private:
   static constexpr int kTagShift = 56;
 
+  // Brings each line of the arguments into the cache, while the previous kernel still runs.
+  ALLFOLD_DEVICE void FetchArguments() const {
+    constexpr size_t kLineWords = 64 / sizeof(uint32_t);
+    const auto words = BitCast<Elements<uint32_t, sizeof(Args) / sizeof(uint32_t)>>(args_);
+    uint32_t mixed = words.at[words.kCount - 1];
+    ALLFOLD_UNROLL
+    for (size_t i = 0; i < words.kCount; i += kLineWords) mixed ^= words.at[i];
+    shared_.unread = mixed;
+  }
+
+  ALLFOLD_DEVICE bool closed() const { return (ticket_ & kTicketClosed) != 0; }
   ALLFOLD_DEVICE int speaks_to() const { return RankAt(static_cast<int>(ThreadIndex())); }
   ALLFOLD_DEVICE Progress& progress() const { return args_.state->progress; }
   ALLFOLD_DEVICE LaneState& state() const { return progress().lanes[BlockIndex()]; }
@@ -212,6 +225,7 @@ class Lane {
   const Args& args_;
   Shared& shared_;
   int world_;
+  uint32_t* left_;
   uint32_t ticket_ = 0;
   bool ok_ = true;
 };

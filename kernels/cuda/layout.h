@@ -168,6 +168,7 @@ struct Args {
 struct Shared {
   alignas(8) uint32_t ticket;
   uint32_t failed;
+  volatile uint32_t unread;       // Keeps the loads that only warm a cache.
   const char* inputs[kMaxRanks];  // By rank.
   char* outputs[kMaxRanks];       // By distance from this rank.
   uint64_t arrivals;              // Counts the squares that the cluster's blocks send.

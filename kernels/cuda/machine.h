@@ -7,6 +7,8 @@
 
 #include "kernels/cuda/layout.h"
 
+// Rare code is kept in COLD functions. A kernel starts with an empty instruction cache, and each
+// jump over code that it does not need costs about as much as a load.
 #ifdef __CUDACC__
 #define ALLFOLD_DEVICE __device__ __forceinline__
 #define ALLFOLD_DEVICE_COLD inline __device__ __noinline__
@@ -49,7 +51,11 @@ ALLFOLD_PRIMITIVE void SendInCluster(uint32_t block, float* place, float value, 
 ALLFOLD_PRIMITIVE void ReceiveFromCluster(uint64_t* arrivals);
 
 // The same pointer, held in registers. The compiler would otherwise work it out again at each use.
-ALLFOLD_PRIMITIVE Vec* Pinned(Vec* address);
+ALLFOLD_PRIMITIVE void* Pin(void* address);
+template <typename T>
+ALLFOLD_DEVICE T* Pinned(T* address) {
+  return static_cast<T*>(Pin(address));
+}
 
 // Weak accesses, to memory that no one else touches meanwhile.
 ALLFOLD_PRIMITIVE Vec Load(const Vec* address);
@@ -67,9 +73,10 @@ ALLFOLD_PRIMITIVE void StoreRelaxed(uint8_t* address, uint8_t value);
 ALLFOLD_PRIMITIVE void StoreRelease(uint64_t* address, uint64_t value);
 ALLFOLD_PRIMITIVE void Fence();
 
-// Atomics on this GPU's own memory. Each returns the old value.
+// Atomics on this GPU's own memory. A Fetch returns the old value.
 ALLFOLD_PRIMITIVE uint32_t FetchAdd(uint32_t* address, uint32_t value);
-ALLFOLD_PRIMITIVE uint64_t FetchAdd(uint64_t* address, uint64_t value);
+ALLFOLD_PRIMITIVE void Add(uint32_t* address, uint32_t value);
+ALLFOLD_PRIMITIVE void Add(uint64_t* address, uint64_t value);
 ALLFOLD_PRIMITIVE uint32_t FetchOr(uint32_t* address, uint32_t value);
 ALLFOLD_PRIMITIVE void IncrementRelease(uint32_t* address);
 

@@ -86,7 +86,7 @@ ALLFOLD_PRIMITIVE void SendInCluster(uint32_t, float*, float, uint64_t*) {}
 ALLFOLD_PRIMITIVE void ReceiveFromCluster(uint64_t*) {}
 #endif
 
-ALLFOLD_PRIMITIVE Vec* Pinned(Vec* address) {
+ALLFOLD_PRIMITIVE void* Pin(void* address) {
   asm volatile("" : "+l"(address));
   return address;
 }
@@ -166,8 +166,12 @@ ALLFOLD_PRIMITIVE uint32_t FetchAdd(uint32_t* address, uint32_t value) {
   return old;
 }
 
-ALLFOLD_PRIMITIVE uint64_t FetchAdd(uint64_t* address, uint64_t value) {
-  return atomicAdd(reinterpret_cast<unsigned long long*>(address), value);
+ALLFOLD_PRIMITIVE void Add(uint32_t* address, uint32_t value) {
+  asm volatile("red.relaxed.gpu.global.add.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
+ALLFOLD_PRIMITIVE void Add(uint64_t* address, uint64_t value) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
 ALLFOLD_PRIMITIVE uint32_t FetchOr(uint32_t* address, uint32_t value) {

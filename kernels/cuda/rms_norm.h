@@ -146,7 +146,13 @@ struct OneShotRmsNorm {
         return lane.ok() && push.Reduce(index, [&](int k, uint32_t, Vec sum) { sums[k] = sum; });
       });
     });
-    lane.Leave([&] { for_each_row([](const RowPart<Case>& row, uint32_t) { row.Poison(); }); });
+    lane.Leave([&] { Poison(args, first_row, part); });
+  }
+
+  static ALLFOLD_DEVICE_COLD void Poison(const Args& args, uint32_t first_row, uint32_t part) {
+    for (uint32_t row = first_row; row < args.cut.rounds; row += BlockCount()) {
+      RowPart<Case>(args, row, part).Poison();
+    }
   }
 };
 

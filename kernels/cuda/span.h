@@ -48,9 +48,7 @@ class Span {
   }
 
   // The same, with the address worked out here and now: before the dependency wait, it is free.
-  ALLFOLD_DEVICE Span Now() const {
-    return {reinterpret_cast<char*>(Pinned(reinterpret_cast<Vec*>(data_))), bytes_};
-  }
+  ALLFOLD_DEVICE Span Now() const { return {Pinned(data_), bytes_}; }
 
   ALLFOLD_DEVICE Vec Get(uint32_t index) const {
     const Span at = From(index);

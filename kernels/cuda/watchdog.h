@@ -10,7 +10,8 @@
 namespace allfold::gpu {
 
 // Stops the other threads and every later kernel. The host hears only of the first fault.
-ALLFOLD_DEVICE void ReportFault(const Args& args, Fault fault, int peer, Vec peer_signature = {}) {
+ALLFOLD_DEVICE_COLD void ReportFault(const Args& args, Fault fault, int peer,
+                                     Vec peer_signature = {}) {
   if (FetchOr(&args.state->progress.failed, 1) != 0) return;
   Status& status = *args.status;
   StoreRelaxed(&status.peer, peer);
@@ -31,23 +32,28 @@ class Watchdog {
 
   // Call when due.
   ALLFOLD_DEVICE bool GivesUp(const Args& args, int missing, uint32_t extra_ticks) {
-    const auto now = static_cast<uint32_t>(Nanoseconds() >> kTickShift) | 1;
-    if (start_ == 0) start_ = now;
-    if (LoadRelaxed(&args.state->progress.failed) != 0) return true;
-    if (polls_ % kPollsPerHostCheck == 0 && LoadRelaxed(&args.status->abort) != 0) {
-      StoreRelaxed(&args.state->progress.failed, 1);
-      return true;
-    }
-    // Signed, as the clock may be set back.
-    if (static_cast<int32_t>(now - start_) <=
-        static_cast<int32_t>(args.timeout_ticks + extra_ticks)) {
-      return false;
-    }
-    ReportFault(args, Fault::kTimeout, missing);
-    return true;
+    start_ = Check(args, polls_, start_, missing, extra_ticks);
+    return start_ == 0;
   }
 
  private:
+  // Returns when the wait started, or 0 to give up.
+  static ALLFOLD_DEVICE_COLD uint32_t Check(const Args& args, uint32_t polls, uint32_t start,
+                                            int missing, uint32_t extra_ticks) {
+    const auto now = static_cast<uint32_t>(Nanoseconds() >> kTickShift) | 1;
+    if (LoadRelaxed(&args.state->progress.failed) != 0) return 0;
+    if (polls % kPollsPerHostCheck == 0 && LoadRelaxed(&args.status->abort) != 0) {
+      StoreRelaxed(&args.state->progress.failed, 1);
+      return 0;
+    }
+    if (start == 0) return now;
+    // Signed, as the clock may be set back.
+    const auto waited = static_cast<int32_t>(now - start);
+    if (waited <= static_cast<int32_t>(args.timeout_ticks + extra_ticks)) return start;
+    ReportFault(args, Fault::kTimeout, missing);
+    return 0;
+  }
+
   static constexpr uint32_t kPollsPerCheck = 64;
   static constexpr uint32_t kPollsPerHostCheck = 2048;  // About a millisecond; it crosses PCIe.
 

@@ -181,7 +181,8 @@ void RunGrid(const SimulatedKernel& kernel, const Plan& plan, const Args& args, 
     fiber.thread = i % threads;
     fiber.block = &block_states[i / threads];
     fiber.block->index = i / threads;
-    if (fiber.thread == 0) std::memset(&fiber.block->shared, 0xa5, sizeof(Shared));
+    if (fiber.thread == 0)
+      std::memset(static_cast<void*>(&fiber.block->shared), 0xa5, sizeof(Shared));
   }
 
   while (!live.empty()) {
@@ -250,7 +251,7 @@ void ReceiveFromCluster(uint64_t* arrivals) {  // NOLINT(readability-non-const-p
 
 void WaitForPreviousKernel() {}
 void AllowNextKernel() {}
-Vec* Pinned(Vec* address) { return address; }
+void* Pin(void* address) { return address; }
 
 Vec Load(const Vec* address) { return {Peek(&Aligned(address)->lo), Peek(&address->hi)}; }
 void Store(Vec* address, Vec value) { *Aligned(address) = value; }
@@ -279,9 +280,8 @@ void StoreRelease(uint64_t* address, uint64_t value) {
 uint32_t FetchAdd(uint32_t* address, uint32_t value) {
   return std::atomic_ref(*address).fetch_add(value);
 }
-uint64_t FetchAdd(uint64_t* address, uint64_t value) {
-  return std::atomic_ref(*address).fetch_add(value);
-}
+void Add(uint32_t* address, uint32_t value) { FetchAdd(address, value); }
+void Add(uint64_t* address, uint64_t value) { std::atomic_ref(*address).fetch_add(value); }
 uint32_t FetchOr(uint32_t* address, uint32_t value) {
   return std::atomic_ref(*address).fetch_or(value);
 }
