@@ -142,8 +142,7 @@ __global__ void __launch_bounds__(kThreads)
   for (; i < vectors; i += stride) to[i] = from[i];
 }
 
-// A block for each row, which it reads once and keeps in registers. Two blocks fit on a
-// multiprocessor, so one that waits for its all-reduce leaves room for another rank's.
+// A block for each row, which it reads once and keeps in registers.
 template <typename T, int kVectors>
 __global__ void __launch_bounds__(kThreads, 2) AddAndNorm(Buffers<T> data, uint32_t row_vectors) {
   constexpr int kSize = Vector<T>::kSize;

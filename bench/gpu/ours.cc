@@ -23,6 +23,7 @@ class Allfold : public Contender {
     Check(allfold_unique_id_generate(nullptr, &id));
     // The timeout is below the watchdog's limit, so that allfold gets to name the cause.
     team.Run([&](const Rank& rank) {
+      if (rank.index == 0) max_blocks_ = rank.max_blocks;
       comms_[rank.index] = Join(id, rank.index, team.size(), rank.device, "5s", tuning);
     });
   }
@@ -39,6 +40,8 @@ class Allfold : public Contender {
     std::vector<Variant> variants;
     for (const bool dependent : {false, true}) {
       if (dependent && !HasDependentLaunch(allfold_comm_get_device(comms_[0].get()))) continue;
+      // A block that starts early can keep its multiprocessor from a peer's all-reduce.
+      if (dependent && 2 * what.rows > max_blocks_) continue;
       variants.push_back({dependent ? "dependent launch" : "plain launch",
                           [this, what, dependent](const Rank& rank) {
                             AllReduce(rank, what, rank.scratch.get());
@@ -91,6 +94,7 @@ class Allfold : public Contender {
   std::vector<Comm> comms_;
   bool scoped_;
   bool fused_;
+  size_t max_blocks_ = 0;
   uint64_t direct_calls_ = 0;
 };
 

@@ -1,8 +1,8 @@
 // Two-shot all-reduce for large messages, ordered by barriers so that no data is polled or emptied.
 //
 // Each rank's header says where its buffers are, if the peers have them mapped. All ranks see the
-// same answers, so all take the same way, and a graph gains or loses the direct one
-// without being captured again.
+// same answers, so all take the same way, and a graph gains or loses the direct one without
+// being captured again.
 //
 // Direct. Rank r reads shard r of every input and writes it to every output. The headers show that
 // the peers' earlier kernels have finished; a barrier at the end, that no one still touches this

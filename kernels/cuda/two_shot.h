@@ -20,12 +20,7 @@ class TwoShotPush {
 
   ALLFOLD_DEVICE TwoShotPush(const Args& args, Lane& lane, Mailbox<Case>& mailbox, const Tile& tile,
                              Buffer input)
-      : args_(args),
-        lane_(lane),
-        tile_(tile),
-        input_(input),
-        mailbox_(mailbox),
-        own_(args, mailbox, input.From(OwnStart()), tile.VectorsOfShard(args.cut, args.rank)) {
+      : args_(args), lane_(lane), tile_(tile), input_(input), mailbox_(mailbox) {
     if (IsWorker()) Fetch(WorkerIndex());
   }
 
@@ -39,7 +34,9 @@ class TwoShotPush {
                            });
       return true;
     });
-    own_.ReduceAll([&](int, uint32_t i, Vec result) {
+    Push<Case> own(args_, mailbox_, input_.From(OwnStart()),
+                   tile_.VectorsOfShard(args_.cut, args_.rank));
+    own.ReduceAll([&](int, uint32_t i, Vec result) {
       mailbox_.SendToAll(args_.cut.piece + i, result);
       output.Set(OwnStart() + i, result);
     });
@@ -84,7 +81,6 @@ class TwoShotPush {
   Tile tile_;
   Buffer input_;
   Mailbox<Case>& mailbox_;
-  Push<Case> own_;
   Vec values_[Case::kBatch][Case::kSlots];
 };
 
