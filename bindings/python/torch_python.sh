@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs the Python that has PyTorch: the one that ./dev installed, else the first on PATH.
-if [[ ${ALLFOLD_TORCH:-} && -e $ALLFOLD_TORCH/.complete ]]; then
-  export PATH=$ALLFOLD_TORCH/bin:$PATH PYTHONNOUSERSITE=1
+if [[ ${DEV_TORCH_PREFIX:-} && -e $DEV_TORCH_PREFIX/.complete ]]; then
+  export PATH=$DEV_TORCH_PREFIX/bin:$PATH PYTHONNOUSERSITE=1
 fi
 exec python3 "$@"

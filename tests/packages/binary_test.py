@@ -142,7 +142,7 @@ def test_a_c_program_of_the_readme(program: str, prefix: Path, tmp_path: Path) -
 def test_a_python_program_of_the_readme(program: str, venv: Path, tmp_path: Path) -> None:
     python = Path(sys.executable)
     if "import torch" in program:
-        python = Path(os.environ.get("ALLFOLD_TORCH", tmp_path), "bin/python")
+        python = Path(os.environ.get("DEV_TORCH_PREFIX", tmp_path), "bin/python")
         if not python.exists():
             pytest.skip("PyTorch is not installed")
     (site,) = venv.parent.glob("lib/*/site-packages")

@@ -61,7 +61,8 @@ def compilers() -> dict[str, Path]:
     for entry in toolkit.iterdir():
         if entry.name != "bin":
             (folder / entry.name).symlink_to(entry)
-    reuse = [Path("tests/packages/reuse_objects.sh").absolute(), Path.cwd()]
+    # A copy, as the checkout itself may be under /tmp.
+    reuse = [shutil.copy("tests/packages/reuse_objects.sh", folder), Path.cwd()]
     write_script(folder / "bin/nvcc", *reuse, toolkit / "bin/nvcc")
     gcc = write_script(folder / "bin/gcc", *reuse, shutil.which("gcc"))
     return {"CUDA_PATH": folder, "CC": gcc}
