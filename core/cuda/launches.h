@@ -27,7 +27,8 @@ void ForEachLaunch(const Call& call, Algorithm algorithm, gpu::Args args, Launch
     args.bytes = std::min(bytes - done, capacity);
     const gpu::Plan plan = gpu::MakePlan(kernel, args);
     launch(plan, args);
-    if ((done += args.bytes) == bytes) break;
+    done += args.bytes;
+    if (done == bytes) break;
   }
   if (call.shape.collective == Collective::kAllReduceRmsNorm && bytes != 0 &&
       kernel != gpu::Kernel::kOneShotRmsNorm) {

@@ -1,8 +1,10 @@
-// machine.h on the GPU. All of the library's PTX is here.
+// machine.h on the GPU, and included by it alone. All of the library's PTX is here.
 #ifndef ALLFOLD_KERNELS_CUDA_PTX_CUH_
 #define ALLFOLD_KERNELS_CUDA_PTX_CUH_
 
-#include "kernels/cuda/machine.h"
+#include <cstdint>
+
+#include "kernels/cuda/layout.h"
 
 namespace allfold::gpu {
 

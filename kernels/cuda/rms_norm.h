@@ -173,7 +173,8 @@ struct AddRmsNorm {
                            [&](int k, uint32_t at) { sums[k] = row.Of(args.input).Get(at); });
             return true;
           });
-      if ((index += BlockCount()) * args.row_bytes >= args.bytes) break;
+      index += BlockCount();
+      if (index * args.row_bytes >= args.bytes) break;
     }
   }
 };
