@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"log/slog"
 	"runtime"
 	"strconv"
@@ -25,6 +26,14 @@ func TestUniqueIDAsText(t *testing.T) {
 		fails(t, parsed.UnmarshalText([]byte(bad)), "256 hexadecimal", allfold.ErrInvalidArgument)
 	}
 	equal(t, parsed, id)
+}
+
+func TestUniqueIDHidesItsSecret(t *testing.T) {
+	id := must(allfold.NewUniqueID(""))
+	var line bytes.Buffer
+	slog.New(slog.NewJSONHandler(&line, nil)).Info("joining", "id", id)
+	equal(t, strings.Contains(line.String(), `"id":"UniqueID(secret)"`), true)
+	equal(t, fmt.Sprint(id), "UniqueID(secret)")
 }
 
 func TestJoinEnv(t *testing.T) {
