@@ -87,7 +87,6 @@ ALLFOLD_PRIMITIVE uint32_t PackBfloat16(float low, float high);
 
 // The thread's number among the workers. In the first warp it is past the end of any loop.
 ALLFOLD_DEVICE uint32_t WorkerIndex() { return ThreadIndex() - kWarpSize; }
-ALLFOLD_DEVICE uint32_t WorkerCount() { return ThreadCount() - kWarpSize; }
 ALLFOLD_DEVICE bool IsWorker() { return ThreadIndex() >= kWarpSize; }
 
 }  // namespace allfold::gpu
