@@ -1,4 +1,4 @@
-// The allfold command. docs/cli.md is its manual.
+// The allfold command. docs/configuration.md is its manual.
 #include <cstdio>
 #include <exception>
 #include <variant>

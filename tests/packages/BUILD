@@ -47,7 +47,6 @@ script_test(
         "reuse_objects.sh",
         ":objects",
         "//cli:allfold",
-        "//docs:bazel.md",
     ],
     env = _ENV,
     tags = [

@@ -25,7 +25,7 @@ from support import (
 
 pytestmark = pytest.mark.skipif("ALLFOLD_TOOLS" not in os.environ, reason="needs ./dev's tools")
 
-PAGE = "docs/bazel.md"
+PAGE = "docs/c.md"
 CHECKOUT = Path("LICENSE").resolve().parent
 TOOLS = Path(os.environ.get("ALLFOLD_TOOLS", ""))
 # The modules that Bazel's own tools name, and that building C++ never loads.
