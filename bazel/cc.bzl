@@ -4,7 +4,11 @@ load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 load(":testing.bzl", "declare_test")
 
 # Shared with the host half of CUDA files. Contracting a * b + c would change a result's bits.
-HOST_COPTS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall", "-Wextra"]
+# A switch has no default, so that the compiler finds each place that lacks a new enumerator.
+HOST_COPTS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror=switch"]
+
+# For code that takes longer to optimise than it ever runs.
+UNOPTIMISED = ["-O0", "-U_FORTIFY_SOURCE"]
 
 _ASAN = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 _TSAN = ["-fsanitize=thread"]

@@ -7,7 +7,7 @@
 #include <string>
 #include <system_error>
 
-#include "core/error.h"
+#include "core/base/error.h"
 
 struct allfold_error {
   allfold_error_code code;

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "core/options.h"
+#include "core/config/options.h"
 
 struct allfold_config {
   allfold::Options options;

@@ -1,6 +1,6 @@
 // The collectives, their routes and their counters.
 #include "capi/comm.h"
-#include "core/arguments.h"
+#include "core/call/arguments.h"
 
 using allfold::Collective;
 using allfold::Communicator;
@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kCollectiveCount = ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM + 1;
 static_assert(static_cast<int>(Collective::kAllReduceRmsNorm) == kCollectiveCount - 1);
-static_assert(allfold::kDTypeCount == ALLFOLD_DTYPE_BFLOAT16 + 1);
+static_assert(allfold::FindDType(ALLFOLD_DTYPE_BFLOAT16)->dtype == allfold::DType::kBfloat16);
 static_assert(allfold::kReduceOpCount == ALLFOLD_OP_AVG + 1);
 static_assert(allfold::kBackendKindCount == ALLFOLD_BACKEND_NCCL + 1);
 static_assert(allfold::kAlgorithmCount == ALLFOLD_ALGORITHM_ORDERED + 1);

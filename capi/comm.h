@@ -2,7 +2,7 @@
 #define ALLFOLD_CAPI_COMM_H_
 
 #include "capi/boundary.h"
-#include "core/communicator.h"
+#include "core/comm/communicator.h"
 
 struct allfold_comm {
   allfold::Communicator::Pointer communicator;

@@ -3,7 +3,7 @@
 
 #include "capi/boundary.h"
 #include "core/bootstrap/join.h"
-#include "core/routing.h"
+#include "core/routing/routing.h"
 
 using allfold::capi::Guard;
 using allfold::capi::NotNull;
@@ -16,9 +16,8 @@ static_assert(sizeof(allfold::bootstrap::UniqueId) == ALLFOLD_UNIQUE_ID_SIZE);
 uint32_t allfold_version() { return ALLFOLD_VERSION; }
 
 size_t allfold_dtype_get_size(allfold_dtype dtype) {
-  const int32_t number = dtype;
-  if (number < 0 || number >= allfold::kDTypeCount) return 0;
-  return allfold::SizeOf(static_cast<allfold::DType>(dtype));
+  const allfold::DTypeRow* const row = allfold::FindDType(dtype);
+  return row != nullptr ? row->size : 0;
 }
 
 const char* allfold_backend_get_name(allfold_backend backend) {

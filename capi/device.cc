@@ -3,10 +3,10 @@
 #include <string>
 
 #include "capi/boundary.h"
+#include "core/comm/report.h"
 #include "core/device/buffer.h"
 #include "core/device/devices.h"
 #include "core/device/stream.h"
-#include "core/report.h"
 
 using allfold::capi::Guard;
 using allfold::capi::NotNull;

@@ -1,9 +1,6 @@
 load("//bazel:cc.bzl", "allfold_cc_library", "allfold_cc_test")
 
-package(default_visibility = [
-    "//core:__subpackages__",
-    "//tests:__subpackages__",
-])
+package(default_visibility = ["//core:above_bootstrap"])
 
 allfold_cc_library(
     name = "channel",
@@ -11,7 +8,7 @@ allfold_cc_library(
         "channel.h",
         "descriptor.h",
     ],
-    deps = ["//core:base"],
+    deps = ["//core/base"],
 )
 
 allfold_cc_library(
@@ -55,7 +52,7 @@ allfold_cc_library(
     ],
     deps = [
         ":channel",
-        "//core:base",
+        "//core/base",
     ],
 )
 
@@ -67,7 +64,7 @@ allfold_cc_library(
     deps = [
         ":bootstrap",
         ":channel",
-        "//core:base",
+        "//core/base",
     ],
 )
 
@@ -92,7 +89,7 @@ allfold_cc_test(
         ":bootstrap",
         ":channel",
         ":test_ranks",
-        "//core:base",
+        "//core/base",
         "@allfold_tools//:gtest_main",
     ],
 )

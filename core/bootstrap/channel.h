@@ -13,8 +13,8 @@
 #include <type_traits>
 #include <vector>
 
-#include "core/error.h"
-#include "core/health.h"
+#include "core/base/error.h"
+#include "core/base/health.h"
 
 namespace allfold::bootstrap {
 

@@ -7,7 +7,7 @@
 #include <cerrno>
 #include <cstdint>
 
-#include "core/error.h"
+#include "core/base/error.h"
 
 namespace allfold::bootstrap {
 namespace {

@@ -6,18 +6,17 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstddef>
 #include <cstring>
 #include <memory>
 
+#include "core/base/error.h"
+#include "core/base/parse.h"
 #include "core/bootstrap/crypto.h"
-#include "core/error.h"
 
 namespace allfold::bootstrap {
 namespace {
 
-constexpr std::string_view kSpaces = " \t\r\n";
 constexpr size_t kNameOffset = offsetof(sockaddr_un, sun_path) + 1;
 constexpr size_t kPortOffset = offsetof(sockaddr_in, sin_port);
 static_assert(kPortOffset == offsetof(sockaddr_in6, sin6_port));
@@ -81,7 +80,7 @@ HostPort ParseAddress(std::string_view text, const std::string& source) {
   host = Trim(host);
   if (host.empty() || host.find_first_of(" \t\r\n[]/") != std::string_view::npos) throw malformed();
   if (rest.empty()) return {std::string(host)};
-  const std::optional<int> port = ParseInteger(Trim(rest.substr(1)), 1, UINT16_MAX);
+  const std::optional<int> port = ParseInteger(rest.substr(1), 1, UINT16_MAX);
   if (rest[0] != ':' || !port) throw malformed();
   return {std::string(host), static_cast<uint16_t>(*port)};
 }
@@ -101,18 +100,6 @@ std::vector<Endpoint> Resolve(const HostPort& address) {
     endpoints.push_back(Endpoint(bytes).WithPort(address.port));
   }
   return endpoints;
-}
-
-std::string_view Trim(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(kSpaces), text.size()));
-  return text.substr(0, text.find_last_not_of(kSpaces) + 1);
-}
-
-std::optional<int> ParseInteger(std::string_view text, int low, int high) {
-  int value = 0;
-  const auto [end, status] = std::from_chars(text.begin(), text.end(), value);
-  if (status != std::errc() || end != text.end() || value < low || value > high) return {};
-  return value;
 }
 
 }  // namespace allfold::bootstrap

@@ -5,7 +5,6 @@
 #include <sys/socket.h>
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -52,11 +51,6 @@ HostPort ParseAddress(std::string_view text, const std::string& source);
 
 // At least one endpoint, best first.
 std::vector<Endpoint> Resolve(const HostPort& address);
-
-std::string_view Trim(std::string_view text);
-
-// A decimal number from `low` to `high`, and nothing else.
-std::optional<int> ParseInteger(std::string_view text, int low, int high);
 
 }  // namespace allfold::bootstrap
 

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "core/base/parse.h"
 #include "core/bootstrap/crypto.h"
 #include "core/bootstrap/launcher.h"
 #include "core/bootstrap/rendezvous.h"
@@ -65,7 +66,7 @@ std::unique_ptr<Channel> Accept(const Invitation& invitation, int rank, int worl
 
 UniqueId GenerateUniqueId(const std::string& address) {
   Invitation invitation{RandomBytes(kSecretSize), {}};
-  const std::string text = address.empty() ? Variable("ALLFOLD_ADDRESS") : address;
+  const std::string text = address.empty() ? ReadVariable("ALLFOLD_ADDRESS") : address;
   if (text.empty()) return EncodeId(invitation);
   HostPort& place = invitation.address;
   place = ParseAddress(text, address.empty() ? "ALLFOLD_ADDRESS" : "the address");

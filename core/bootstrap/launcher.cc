@@ -2,9 +2,9 @@
 
 #include <array>
 #include <charconv>
-#include <cstdlib>
 #include <initializer_list>
 
+#include "core/base/parse.h"
 #include "core/bootstrap/crypto.h"
 
 namespace allfold::bootstrap {
@@ -14,22 +14,23 @@ namespace {
 constexpr int kFirstSlurmPort = 20000;
 constexpr int kSlurmPorts = 10000;
 
-bool IsSet(const std::string& name) { return !Variable(name).empty(); }
+bool IsSet(const std::string& name) { return !ReadVariable(name).empty(); }
 
 Error BadVariable(const std::string& name, const std::string& expected) {
   return {ErrorCode::kInvalidArgument,
-          name + (IsSet(name) ? " is \"" + Variable(name) + '"' : " is not set") + "; it must be " +
-              expected};
+          name + (IsSet(name) ? " is \"" + ReadVariable(name) + '"' : " is not set") +
+              "; it must be " + expected};
 }
 
 int Integer(const std::string& name, int low, int high) {
-  if (const std::optional<int> value = ParseInteger(Variable(name), low, high)) return *value;
+  if (const std::optional<int> value = ParseInteger(ReadVariable(name), low, high)) return *value;
   throw BadVariable(name, "a number from " + std::to_string(low) + " to " + std::to_string(high));
 }
 
 std::string Job(std::initializer_list<const char*> names) {
   std::string job;
-  for (const char* name : names) job.append(name).append("=").append(Variable(name)).append("\n");
+  for (const char* name : names)
+    job.append(name).append("=").append(ReadVariable(name)).append("\n");
   return job;
 }
 
@@ -42,7 +43,7 @@ bool AllRanksAreHere(const Launch& launch, const std::string& local_size) {
 HostPort BesideTorchStore() {
   const int port = Integer("MASTER_PORT", 1, UINT16_MAX);
   if (!IsSet("MASTER_ADDR")) throw BadVariable("MASTER_ADDR", "the host of rank 0");
-  return {ParseAddress(Variable("MASTER_ADDR"), "MASTER_ADDR").host,
+  return {ParseAddress(ReadVariable("MASTER_ADDR"), "MASTER_ADDR").host,
           static_cast<uint16_t>(port == UINT16_MAX ? port - 1 : port + 1)};
 }
 
@@ -51,7 +52,7 @@ std::string FirstHost(const std::string& name) {
   std::string host;
   bool in_range = false;
   bool skipping = false;
-  for (const char c : Variable(name)) {
+  for (const char c : ReadVariable(name)) {
     if (c == '[' || c == ']') {
       in_range = c == '[';
       skipping = false;
@@ -68,7 +69,7 @@ std::string FirstHost(const std::string& name) {
 }
 
 void LocateOwn(Launch& launch) {
-  const std::string text = Variable("ALLFOLD_ID");
+  const std::string text = ReadVariable("ALLFOLD_ID");
   if (text.empty() && launch.address) return;
   UniqueId id{};
   bool valid = text.size() == 2 * id.size();
@@ -150,18 +151,13 @@ const Launcher& FindLauncher() {
 
 }  // namespace
 
-std::string Variable(const std::string& name) {
-  const char* const value = std::getenv(name.c_str());
-  return value == nullptr ? "" : std::string(Trim(value));
-}
-
 Launch ReadLaunch() {
   const Launcher& launcher = FindLauncher();
   Launch launch;
   launch.world_size = Integer(launcher.world_size, 1, kMaxWorldSize);
   launch.rank = Integer(launcher.rank, 0, launch.world_size - 1);
   if (IsSet("ALLFOLD_ADDRESS")) {
-    launch.address = ParseAddress(Variable("ALLFOLD_ADDRESS"), "ALLFOLD_ADDRESS");
+    launch.address = ParseAddress(ReadVariable("ALLFOLD_ADDRESS"), "ALLFOLD_ADDRESS");
   }
   launcher.locate(launch);
   if (!launch.invitation && launch.address && launch.address->port == 0) {

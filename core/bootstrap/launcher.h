@@ -21,9 +21,6 @@ struct Launch {
 // Throws kInvalidArgument, naming the variable, if one is bad or there is no launcher.
 Launch ReadLaunch();
 
-// A variable without the spaces around it. One that is not set is empty.
-std::string Variable(const std::string& name);
-
 }  // namespace allfold::bootstrap
 
 #endif  // ALLFOLD_CORE_BOOTSTRAP_LAUNCHER_H_

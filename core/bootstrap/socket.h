@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "core/base/error.h"
 #include "core/bootstrap/endpoint.h"
-#include "core/error.h"
 
 namespace allfold::bootstrap {
 

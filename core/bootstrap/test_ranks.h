@@ -7,9 +7,9 @@
 #include <memory>
 #include <string>
 
+#include "core/base/health.h"
 #include "core/bootstrap/channel.h"
 #include "core/bootstrap/join.h"
-#include "core/health.h"
 
 namespace allfold::bootstrap {
 

@@ -9,7 +9,6 @@
 
 #include "core/bootstrap/channel.h"
 #include "core/bootstrap/socket.h"
-#include "core/call.h"
 
 namespace allfold::bootstrap {
 

@@ -1,10 +1,6 @@
 load("//bazel:cc.bzl", "allfold_cc_library")
 
-package(default_visibility = [
-    "//capi:__pkg__",
-    "//core:__subpackages__",
-    "//tests:__subpackages__",
-])
+package(default_visibility = ["//core:above_device"])
 
 allfold_cc_library(
     name = "device",
@@ -21,7 +17,7 @@ allfold_cc_library(
         "stream.h",
     ],
     deps = [
-        "//core:base",
+        "//core/config",
         "@allfold_cuda//:cudart",
     ],
 )

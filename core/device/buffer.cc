@@ -5,11 +5,11 @@
 #include <cstring>
 #include <string>
 
+#include "core/base/error.h"
+#include "core/config/settings.h"
 #include "core/device/devices.h"
 #include "core/device/runtime.h"
 #include "core/device/stream.h"
-#include "core/error.h"
-#include "core/settings.h"
 
 namespace allfold::device {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <bit>
 
+#include "core/base/error.h"
 #include "core/device/runtime.h"
-#include "core/error.h"
 
 namespace allfold::device {
 
@@ -33,7 +33,7 @@ Description Describe(int device) {
   cudaDeviceProp properties{};
   Check(cudaGetDeviceProperties(&properties, device), "examining the CUDA device");
   return {.name = properties.name,
-          .uuid = std::bit_cast<Identity>(properties.uuid),
+          .uuid = std::bit_cast<decltype(Description::uuid)>(properties.uuid),
           .major = properties.major,
           .minor = properties.minor,
           .multiprocessors = properties.multiProcessorCount,

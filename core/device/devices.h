@@ -2,10 +2,10 @@
 #ifndef ALLFOLD_CORE_DEVICE_DEVICES_H_
 #define ALLFOLD_CORE_DEVICE_DEVICES_H_
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <string>
-
-#include "core/topology.h"
 
 namespace allfold::device {
 
@@ -20,7 +20,7 @@ void CheckOrdinal(int device);
 
 struct Description {
   std::string name;
-  Identity uuid{};
+  std::array<uint8_t, 16> uuid{};
   int major = 0;
   int minor = 0;
   int multiprocessors = 0;

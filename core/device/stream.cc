@@ -1,8 +1,8 @@
 #include "core/device/stream.h"
 
+#include "core/base/error.h"
 #include "core/device/devices.h"
 #include "core/device/runtime.h"
-#include "core/error.h"
 
 namespace allfold::device {
 namespace {

@@ -27,7 +27,7 @@ allfold_cc_library(
     ],
     visibility = [
         ":__subpackages__",
-        "//core/cuda:__pkg__",
+        "//core/backends/cuda:__pkg__",
     ],
     deps = ["//kernels:types"],
 )
@@ -50,6 +50,6 @@ cuda_library(
         "launch.h",
         "local.h",
     ],
-    visibility = ["//core:__subpackages__"],
+    visibility = ["//core/backends:__subpackages__"],
     deps = [":protocols"],
 )

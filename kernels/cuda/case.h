@@ -46,7 +46,7 @@ struct General {
   };
 
   static ALLFOLD_DEVICE int World(const Args& args) { return args.world; }
-  static ALLFOLD_DEVICE bool NeedsEveryBit(const Args& args) { return !IsFloat(args.dtype); }
+  static ALLFOLD_DEVICE bool NeedsEveryBit(const Args& args) { return !Is<kEscapable>(args.dtype); }
   static ALLFOLD_DEVICE Vec Reduce(const Vec (&vectors)[kSlots], const Args& args) {
     // Fold indexes at run time. Giving it a copy lets the caller's array stay in registers.
     Vec copy[kSlots];

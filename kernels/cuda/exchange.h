@@ -130,7 +130,7 @@ struct Copy {
   };
 
   static ALLFOLD_DEVICE_COLD void Poison(const Args& args) {
-    if (!IsFloat(args.dtype)) return;
+    if (!Is<kNanFilled>(args.dtype)) return;
     for (uint32_t round = 0; round < args.cut.rounds; ++round) {
       const Tile tile(args, round, 1);
       for (uint32_t i = ThreadIndex(); i < tile.vectors; i += ThreadCount()) {

@@ -156,9 +156,10 @@ ALLFOLD_DEVICE_COLD Vec Fold(Source source, int count, DType dtype, ReduceOp op)
       return FoldAs<Float32>(source, count, op);
     case DType::kFloat64:
       return FoldAs<Plain<double>>(source, count, op);
-    default:
-      return FoldAs<Bfloat16>(source, count, op);
+    case DType::kBfloat16:
+      break;
   }
+  return FoldAs<Bfloat16>(source, count, op);
 }
 
 }  // namespace allfold::gpu

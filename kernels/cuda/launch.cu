@@ -16,9 +16,11 @@ const void* Find(const Variant& variant) {
     case Kernel::kReduceScatter:
     case Kernel::kCopy:
       return ExchangeKernel(variant);
-    default:
+    case Kernel::kOneShotRmsNorm:
+    case Kernel::kAddRmsNorm:
       return RmsNormKernel(variant);
   }
+  return nullptr;
 }
 
 }  // namespace

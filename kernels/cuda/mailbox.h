@@ -5,10 +5,10 @@
 // arrival. The receiver then empties it. A mailbox is next written two calls later, which lane.h
 // shows to be after that, or in the next round of this call, which follows a barrier.
 //
-// A data word that looks empty is sent with bit 32 cleared. For a float reduction that is
-// enough, as it only turns one NaN into another. Where every bit matters, a vector with a word of
-// that form, changed or not, is followed by an escape byte that says which words were changed.
-// The byte proves its own arrival in the same way.
+// A data word that looks empty is sent with bit 32 cleared. To reduce a type that is kEscapable
+// that is enough, as it only turns one NaN into another. Where every bit matters, a vector with a
+// word of that form, changed or not, is followed by an escape byte that says which words were
+// changed. The byte proves its own arrival in the same way.
 #ifndef ALLFOLD_KERNELS_CUDA_MAILBOX_H_
 #define ALLFOLD_KERNELS_CUDA_MAILBOX_H_
 

@@ -33,10 +33,9 @@ bool IsWholeSum(const Args& args) {
 bool HasFastCase(const Variant& variant) {
   const bool fast_kernel =
       variant.kernel != Kernel::kReduceScatter && variant.kernel != Kernel::kCopy;
-  const bool fast_type = IsFloat(variant.dtype) && variant.dtype != DType::kFloat64;
   const bool fast_world = variant.kernel == Kernel::kAddRmsNorm || variant.world == 2 ||
                           variant.world == 4 || variant.world == 8;
-  return variant.whole_sum && fast_kernel && fast_type && fast_world;
+  return variant.whole_sum && fast_kernel && Is<kActivation>(variant.dtype) && fast_world;
 }
 
 // Spreads a message of `shards` shards evenly over the fewest rounds.
@@ -128,7 +127,9 @@ Plan MakePlan(Kernel kernel, Args& args) {
       args.cut = {static_cast<uint32_t>(std::min(args.bytes / args.row_bytes, kMaxLocalBlocks)),
                   static_cast<uint32_t>(VectorsIn(args.row_bytes)), 1};
       break;
-    default:
+    case Kernel::kOneShot:
+    case Kernel::kReduceScatter:
+    case Kernel::kCopy:
       args.cut = Spread(args, 1, layout.slot_vectors, layout.lanes);
   }
   Variant variant = {kernel, args.dtype, args.world, IsWholeSum(args), false};

@@ -41,7 +41,7 @@ struct Tile {
 // Fills this block's tiles of a float output with NaN.
 template <bool kWhole>
 ALLFOLD_DEVICE_COLD void PoisonTiles(const Args& args, uint32_t shards) {
-  if (!IsFloat(args.dtype)) return;
+  if (!Is<kNanFilled>(args.dtype)) return;
   ALLFOLD_NO_UNROLL
   for (uint32_t round = 0; round < args.cut.rounds; ++round) {
     const Tile tile(args, round, shards);

@@ -50,12 +50,25 @@ void Divide(size_t divisor, size_t bytes, std::byte* sums) {
 
 void DivideIntegers(DType dtype, size_t divisor, size_t bytes, std::byte* sums) {
   static_assert(kMaxSources <= INT8_MAX);
-  if (dtype == DType::kInt8) Divide<int8_t>(divisor, bytes, sums);
-  if (dtype == DType::kUint8) Divide<uint8_t>(divisor, bytes, sums);
-  if (dtype == DType::kInt32) Divide<int32_t>(divisor, bytes, sums);
-  if (dtype == DType::kUint32) Divide<uint32_t>(divisor, bytes, sums);
-  if (dtype == DType::kInt64) Divide<int64_t>(divisor, bytes, sums);
-  if (dtype == DType::kUint64) Divide<uint64_t>(divisor, bytes, sums);
+  switch (dtype) {
+    case DType::kInt8:
+      return Divide<int8_t>(divisor, bytes, sums);
+    case DType::kUint8:
+      return Divide<uint8_t>(divisor, bytes, sums);
+    case DType::kInt32:
+      return Divide<int32_t>(divisor, bytes, sums);
+    case DType::kUint32:
+      return Divide<uint32_t>(divisor, bytes, sums);
+    case DType::kInt64:
+      return Divide<int64_t>(divisor, bytes, sums);
+    case DType::kUint64:
+      return Divide<uint64_t>(divisor, bytes, sums);
+    case DType::kFloat16:
+    case DType::kFloat32:
+    case DType::kFloat64:
+    case DType::kBfloat16:
+      return;  // The loops divide these before they round.
+  }
 }
 
 }  // namespace
@@ -95,7 +108,7 @@ void Reduce(Isa isa, DType dtype, ReduceOp op, std::span<const std::byte* const>
   const Reduction whole = {sources.data(), sources.size(), bytes - tail, output, copy};
   loops.reduce(dtype, op, whole);
   if (tail != 0) ReduceTail(loops, dtype, op, whole, tail);
-  if (op == ReduceOp::kAvg && !IsFloat(dtype)) {
+  if (op == ReduceOp::kAvg) {
     DivideIntegers(dtype, sources.size(), bytes, output);
     if (copy != nullptr) std::memcpy(copy, output, bytes);
   }
@@ -114,7 +127,7 @@ void AddRmsNorm(Isa isa, const RmsNormRows& rows) {
 }
 
 void FillWithNan(DType dtype, size_t bytes, std::byte* output) {
-  if (!IsFloat(dtype) || bytes == 0) return;
+  if (!Is<kNanFilled>(dtype) || bytes == 0) return;
   std::memset(output, 0xff, bytes);
   const size_t size = SizeOf(dtype);
   for (size_t top = size - 1; top < bytes; top += size) output[top] = std::byte{0x7f};

@@ -14,6 +14,6 @@ allfold_cc_library(
         "-U_FORTIFY_SOURCE",
         "-O1",
     ],
-    visibility = ["//core/cuda:__pkg__"],
+    visibility = ["//core/backends/cuda:__pkg__"],
     deps = ["//kernels/cuda:protocols"],
 )

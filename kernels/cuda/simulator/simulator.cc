@@ -36,9 +36,10 @@ SimulatedKernel Find(const Variant& variant) {
       return Entry<Copy>::Address();
     case Kernel::kOneShotRmsNorm:
       return SelectRmsNorm<Entry, OneShotRmsNorm>(variant);
-    default:
+    case Kernel::kAddRmsNorm:
       return SelectLocalNorm<Entry, AddRmsNorm>(variant);
   }
+  return nullptr;
 }
 
 }  // namespace

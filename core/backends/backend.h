@@ -1,0 +1,71 @@
+// What a communicator asks of the host, CUDA and NCCL back ends.
+#ifndef ALLFOLD_CORE_BACKENDS_BACKEND_H_
+#define ALLFOLD_CORE_BACKENDS_BACKEND_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/base/health.h"
+#include "core/bootstrap/channel.h"
+#include "core/call/call.h"
+#include "core/config/settings.h"
+#include "core/routing/topology.h"
+
+namespace allfold {
+
+// All of these outlive the back end.
+struct BackendContext {
+  const Settings& settings;
+  const Topology& topology;
+  bootstrap::Channel& channel;
+  Health& health;
+};
+
+// Lets calls reach the user's buffers in place. The communicator tracks whether a scope is open.
+class Registrar {
+ public:
+  virtual ~Registrar() = default;
+
+  virtual void BeginScope() = 0;
+  virtual void EndScope() = 0;     // Collective.
+  virtual void CancelScope() = 0;  // Pairs with a peer's EndScope or CancelScope, without waiting.
+  virtual void ClearScopes() = 0;  // Collective.
+  virtual void Register(const void* data, size_t size) = 0;  // Collective.
+  virtual void Unregister(const void* data) = 0;             // Collective; `data` is registered.
+  virtual uint64_t DirectCalls() = 0;                        // Thread-safe.
+};
+
+// The communicator serialises all calls but those marked thread-safe, and makes its CUDA device
+// current for each, the destructor included. A back end is made stopped. Its destructor never
+// waits for a peer, and lets work that is already on a stream finish.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Acquires the workspace. Collective. Throws kUnsupported, on every rank alike and leaving the
+  // channel healthy, if this back end cannot serve these ranks.
+  virtual void Start() = 0;
+
+  // Waits for this rank's work, then releases what Start and the registrar acquired. Collective.
+  virtual void Stop() = 0;
+
+  // Runs or enqueues a call. A failure that concerns the peers goes to Health before it is thrown.
+  virtual void Run(const Call& call, Algorithm algorithm) = 0;
+
+  // Makes later work on `stream` wait for this back end's latest eager call, whose own stream may
+  // no longer exist. Called before an eager call whose stream differs from the previous one's.
+  virtual void OrderBefore(uintptr_t /*stream*/) {}
+
+  // Moves a failure of asynchronous work into Health. Thread-safe and cheap, and also called on
+  // the control plane's thread, where no device is current, and while stopped.
+  virtual void Poll() {}
+
+  // Whether a graph was replayed while stopped, since the last time of asking. Thread-safe.
+  virtual bool TakeStoppedReplay() { return false; }
+
+  virtual Registrar* registrar() { return nullptr; }
+};
+
+}  // namespace allfold
+
+#endif  // ALLFOLD_CORE_BACKENDS_BACKEND_H_

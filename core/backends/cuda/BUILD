@@ -1,0 +1,49 @@
+load("//bazel:cc.bzl", "allfold_cc_library", "allfold_cc_test")
+
+allfold_cc_library(
+    name = "launches",
+    srcs = ["launches.cc"],
+    hdrs = ["launches.h"],
+    deps = [
+        "//core/config",
+        "//kernels/cuda:protocols",
+    ],
+)
+
+allfold_cc_library(
+    name = "cuda",
+    srcs = [
+        "backend.cc",
+        "connect.cc",
+        "connect.h",
+        "driver.h",
+        "registry.cc",
+        "registry.h",
+        "resources.cc",
+        "resources.h",
+        "state_pool.cc",
+        "state_pool.h",
+        "workspace.cc",
+        "workspace.h",
+    ],
+    hdrs = ["backend.h"],
+    visibility = ["//core/backends:__pkg__"],
+    deps = [
+        ":launches",
+        "//core/backends:backend",
+        "//core/device",
+        "//kernels/cuda",
+    ],
+)
+
+allfold_cc_test(
+    name = "protocol_test",
+    size = "medium",
+    srcs = ["protocol_test.cc"],
+    deps = [
+        ":launches",
+        "//kernels/cuda/simulator",
+        "//tests/support:reference",
+        "@allfold_tools//:gtest_main",
+    ],
+)

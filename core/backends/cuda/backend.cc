@@ -1,0 +1,170 @@
+#include "core/backends/cuda/backend.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "core/backends/cuda/connect.h"
+#include "core/backends/cuda/launches.h"
+#include "core/backends/cuda/registry.h"
+#include "core/backends/cuda/resources.h"
+#include "core/device/runtime.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/local.h"
+
+namespace allfold::cuda {
+namespace {
+
+struct Retirement {
+  void operator()(Resources* resources) const { Retire(std::unique_ptr<Resources>(resources)); }
+};
+
+Resources* MakeResources(int device) {
+  device::Check(gpu::LoadKernels(), "loading the kernels");
+  return new Resources(device);
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const BackendContext& context)
+      : context_(context),
+        resources_(MakeResources(context.settings.device)),
+        status_(resources_->state->host->status),
+        registry_(context, *resources_, [this] { Drain(); }),
+        abort_kernels_(context.health,
+                       [this](const Error&) { std::atomic_ref(status_.abort).store(1); }) {}
+
+  void Start() override { Connect(context_, *resources_); }
+
+  void Stop() override {
+    Drain();
+    resources_->Close();
+    Drain();
+    registry_.Reset();
+    if (resources_->workspaces) resources_->workspaces->UnmapAll();
+    // A workspace returns to the device only when every rank has unmapped it.
+    context_.channel.Barrier("releasing the workspaces");
+  }
+
+  void Run(const Call& call, Algorithm algorithm) override {
+    try {
+      Enqueue(call, algorithm);
+    } catch (const Error& error) {
+      // The peers may have launched, and would wait for this rank in vain.
+      if (call.captured) throw;
+      throw Error(context_.health.Fail(
+          Error(error.code(), "rank " + std::to_string(rank()) + ": " + error.what(), rank())));
+    }
+  }
+
+  void OrderBefore(uintptr_t stream) override {
+    device::Check(
+        ended_with_event_
+            ? cudaStreamWaitEvent(device::AsStream(stream), resources_->event.get())
+            : gpu::LaunchGate(resources_->args, resources_->eager_blocks, device::AsStream(stream)),
+        "ordering two streams");
+  }
+
+  void Poll() override {
+    const auto fault = static_cast<gpu::Fault>(std::atomic_ref(status_.fault).load());
+    if (fault == gpu::Fault::kNone || context_.health.failed()) return;
+    const auto peer = static_cast<int>(status_.peer);
+    const gpu::Vec own = status_.own_signature;
+    const gpu::Vec peers = status_.peer_signature;
+    context_.health.Fail(fault == gpu::Fault::kTimeout
+                             ? TimeoutError(rank(), peer, context_.settings.timeout)
+                             : MismatchError(rank(), {own.lo, own.hi}, peer, {peers.lo, peers.hi}));
+  }
+
+  bool TakeStoppedReplay() override {
+    const std::atomic_ref replays(status_.closed_replays);
+    return replays.load() != 0 && replays.exchange(0) != 0;
+  }
+
+  Registrar* registrar() override { return &registry_; }
+
+ private:
+  int rank() const { return resources_->args.rank; }
+
+  void Enqueue(const Call& call, Algorithm algorithm) {
+    cudaStream_t stream = device::AsStream(call.stream);
+    if (call.captured) KeepStateFor(stream);
+    gpu::Args shared = resources_->args;
+    if (MayGoDirect(algorithm, OutputBytes(call.shape, shared.world), shared)) {
+      shared.input_region = registry_.Locate(call.input, call.captured);
+      shared.output_region = call.output == call.input
+                                 ? shared.input_region
+                                 : registry_.Locate(call.output, call.captured);
+    }
+    ForEachLaunch(call, algorithm, shared, [&](const gpu::Plan& plan, const gpu::Args& args) {
+      const bool on_lanes = plan.variant.kernel != gpu::Kernel::kAddRmsNorm;
+      // Started early, more blocks than that could keep a peer that shares the GPU from running.
+      const bool dependent = context_.settings.dependent_launch &&
+                             resources_->has_hopper_features && plan.blocks <= args.layout.lanes;
+      device::Check(gpu::Launch(plan, args, dependent, stream), "launching a collective");
+      if (call.captured) return;
+      // A kernel on the lanes counts its blocks as they finish, which saves an event for each call.
+      ended_with_event_ = !on_lanes;
+      if (on_lanes) {
+        resources_->eager_blocks += plan.blocks;
+      } else {
+        device::Check(cudaEventRecord(resources_->event.get(), stream), "recording an event");
+      }
+    });
+  }
+
+  void KeepStateFor(cudaStream_t stream) {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    unsigned long long id = 0;  // NOLINT(google-runtime-int): CUDA's type.
+    cudaGraph_t graph = nullptr;
+    device::Check(cudaStreamGetCaptureInfo(stream, &status, &id, &graph), "examining a capture");
+    if (status != cudaStreamCaptureStatusActive || id == retained_by_) return;
+    RetainState(graph, resources_->state);
+    retained_by_ = id;
+  }
+
+  // Waits until the eager calls have finished and no replay is seen to be running. Throws the
+  // communicator's failure, and fails it if the kernels are held up for longer than the timeout.
+  void Drain() {
+    using Clock = std::chrono::steady_clock;
+    constexpr std::chrono::microseconds kPause(100);
+    constexpr std::chrono::seconds kGrace(1);  // A waiting kernel can name the rank at fault.
+    const Settings& settings = context_.settings;
+    const Clock::time_point start = Clock::now();
+    for (std::optional<uint32_t> idle_at;;) {
+      const gpu::Progress& progress = resources_->Snapshot();
+      Poll();
+      context_.health.Check();
+      // Every call uses lane 0, so its `left` moves on between the kernels of a replay.
+      const bool idle = resources_->IsIdle(progress);
+      if (idle && idle_at == progress.lanes[0].left) return;
+      idle_at = idle ? std::optional(progress.lanes[0].left) : std::nullopt;
+      if (idle) continue;
+      if (settings.interrupted && settings.interrupted()) {
+        context_.health.Fail(InterruptedError(rank()));
+      } else if (Clock::now() - start - kGrace > settings.timeout) {
+        context_.health.Fail(TimeoutError(rank(), rank(), settings.timeout));
+      }
+      std::this_thread::sleep_for(kPause);
+    }
+  }
+
+  BackendContext context_;
+  std::unique_ptr<Resources, Retirement> resources_;
+  gpu::Status& status_;
+  Registry registry_;
+  Health::Subscription abort_kernels_;
+  bool ended_with_event_ = false;
+  std::optional<uint64_t> retained_by_;  // The latest capture that holds the state.
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> MakeBackend(const BackendContext& context) {
+  return std::make_unique<CudaBackend>(context);
+}
+
+}  // namespace allfold::cuda

@@ -1,0 +1,134 @@
+#include "core/backends/cuda/connect.h"
+
+#include <algorithm>
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "core/bootstrap/share.h"
+#include "core/device/runtime.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/plan.h"
+
+namespace allfold::cuda {
+namespace {
+
+// Enough to fill the links, and few enough that several communicators fit a GPU together.
+constexpr int kDefaultLanes = 64;
+
+constexpr uint64_t kSharedPushBytes = uint64_t{2} << 20;
+
+// A lane waits for its peers, so the blocks of all ranks on a GPU must be resident at once.
+int LaneLimit(const BackendContext& context) {
+  const Topology& topology = context.topology;
+  int share = std::ranges::min(topology.ranks, {}, &Placement::multiprocessors).multiprocessors;
+  if (topology.ranks_per_gpu > 1) share /= topology.ranks_per_gpu * (topology.is_group ? 2 : 1);
+  return std::min(share, context.settings.max_blocks.value_or(kDefaultLanes));
+}
+
+// Runs `step` on every rank. A CUDA error on any of them means that this back end cannot serve.
+template <typename Step>
+void Together(bootstrap::Channel& channel, const char* topic, Step step) {
+  std::string problem;
+  try {
+    step();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kCuda && error.code() != ErrorCode::kUnsupported) throw;
+    problem = error.what();
+  }
+  const std::vector<std::string> problems = channel.AllGather(topic, problem);
+  for (int rank = 0; rank < channel.size(); ++rank) {
+    if (problems[rank].empty()) continue;
+    throw Error(ErrorCode::kUnsupported,
+                "rank " + std::to_string(rank) + " has no peer access: " + problems[rank], rank);
+  }
+}
+
+// Happens once, as graphs keep these values.
+Workspaces& Reserve(const BackendContext& context, Resources& resources) {
+  size_t unit = 0;
+  Together(context.channel, "memory sharing",
+           [&] { unit = Workspaces::Granularity(resources.device); });
+  unit = std::ranges::max(context.channel.AllGatherValue("memory granularity", unit));
+  const int max_cluster = std::ranges::min(context.channel.AllGatherValue(
+      "cluster size", resources.has_hopper_features ? gpu::kMaxCluster : 1));
+  const Settings& settings = context.settings;
+  const int world = context.channel.size();
+  const size_t bytes = std::max(settings.workspace_size / unit * unit, unit);
+  Workspaces& workspaces = resources.workspaces.emplace(resources.device, world, bytes);
+
+  gpu::Args& args = resources.args;
+  args.rank = context.channel.rank();
+  args.world = world;
+  args.layout = gpu::MakeLayout(std::min(bytes, settings.workspace_size), world, LaneLimit(context),
+                                max_cluster);
+  // Pushing sends the same bytes in fewer trips, but passes through local memory four times as
+  // often. Only where the ranks share that memory does going direct pay before chunking does.
+  if (context.topology.ranks_per_gpu > 1) args.layout.push_only_bytes = kSharedPushBytes / world;
+  args.timeout_ticks =
+      std::min<int64_t>((settings.timeout.count() >> gpu::kTickShift) + 2, gpu::kMaxTimeoutTicks);
+  for (int distance = 0; distance < world; ++distance) {
+    args.workspaces[distance] = workspaces.Of((args.rank + distance) % world);
+  }
+  return workspaces;
+}
+
+void MapAndCheck(const BackendContext& context, Resources& resources, Workspaces& workspaces) {
+  bootstrap::Channel& channel = context.channel;
+  const gpu::Args& args = resources.args;
+  cudaStream_t stream = resources.stream.get();
+
+  bootstrap::Descriptor own;
+  Together(channel, "workspace allocation", [&] {
+    own = workspaces.Allocate(args.rank);
+    device::Check(cudaMemsetAsync(args.workspaces[0], 0xff, workspaces.bytes(), stream),
+                  "emptying the workspace");
+    resources.Finish("emptying the workspace");
+  });
+
+  const std::vector<bootstrap::Descriptor> peers = bootstrap::ShareDescriptors(channel, own.get());
+  Together(channel, "workspace mapping", [&] {
+    for (int peer = 0; peer < args.world; ++peer) {
+      if (peer == args.rank) continue;
+      if (!peers[peer].valid()) {
+        throw Error(ErrorCode::kUnsupported,
+                    "rank " + std::to_string(peer) + " is in another network namespace");
+      }
+      workspaces.Import(peer, peers[peer]);
+    }
+    if (context.settings.testing.fail_peer_check) return;
+    device::Check(gpu::LaunchWriteStamps(args, stream), "writing to the peers");
+    resources.Finish("writing to the peers");
+  });
+
+  Together(channel, "data check", [&] {
+    uint32_t& wrong = resources.state->host->wrong_stamp;
+    wrong = 0;
+    device::Check(gpu::LaunchCheckStamps(args, &wrong, stream), "reading from the peers");
+    resources.Finish("reading from the peers");
+    if (std::atomic_ref(wrong).load() != 0) {
+      throw Error(ErrorCode::kUnsupported,
+                  "the data check failed, though the driver claims access (check the IOMMU and "
+                  "PCIe ACS settings)");
+    }
+  });
+
+  device::Check(gpu::LaunchOpen(args, context.settings.testing.first_epoch, stream),
+                "opening the workspace");
+  resources.Finish("opening the workspace");
+}
+
+}  // namespace
+
+void Connect(const BackendContext& context, Resources& resources) {
+  Workspaces& workspaces =
+      resources.workspaces ? *resources.workspaces : Reserve(context, resources);
+  try {
+    MapAndCheck(context, resources, workspaces);
+  } catch (...) {
+    workspaces.UnmapAll();
+    throw;
+  }
+}
+
+}  // namespace allfold::cuda

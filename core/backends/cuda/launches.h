@@ -1,0 +1,44 @@
+// Turns a call into kernel launches. It makes no CUDA call, so the simulator uses it too.
+#ifndef ALLFOLD_CORE_BACKENDS_CUDA_LAUNCHES_H_
+#define ALLFOLD_CORE_BACKENDS_CUDA_LAUNCHES_H_
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/call/call.h"
+#include "kernels/cuda/layout.h"
+#include "kernels/cuda/plan.h"
+
+namespace allfold::cuda {
+
+// Whether a call of this size would use registered buffers in place.
+bool MayGoDirect(Algorithm algorithm, uint64_t bytes, const gpu::Args& args);
+
+// Fills in the call's part of `args`, and returns the kernel that moves its data.
+gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args);
+
+// Calls launch(plan, args) for each. `args` comes with the communicator's part and the regions.
+template <typename Launch>
+void ForEachLaunch(const Call& call, Algorithm algorithm, gpu::Args args, Launch launch) {
+  const gpu::Kernel kernel = Describe(call, algorithm, args);
+  const uint64_t bytes = args.bytes;
+  const uint64_t capacity = gpu::Capacity(kernel, args.layout, args.world);
+  for (uint64_t done = 0;; args.input += capacity, args.output += capacity) {
+    args.bytes = std::min(bytes - done, capacity);
+    const gpu::Plan plan = gpu::MakePlan(kernel, args);
+    launch(plan, args);
+    done += args.bytes;
+    if (done == bytes) break;
+  }
+  if (call.shape.collective == Collective::kAllReduceRmsNorm && bytes != 0 &&
+      kernel != gpu::Kernel::kOneShotRmsNorm) {
+    args.input = args.output = static_cast<char*>(call.output);
+    args.bytes = bytes;
+    const gpu::Plan plan = gpu::MakePlan(gpu::Kernel::kAddRmsNorm, args);
+    launch(plan, args);
+  }
+}
+
+}  // namespace allfold::cuda
+
+#endif  // ALLFOLD_CORE_BACKENDS_CUDA_LAUNCHES_H_

@@ -1,0 +1,351 @@
+// Runs the GPU kernels' own code on the CPU, under random skew and delayed, torn stores.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <random>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "core/backends/cuda/launches.h"
+#include "kernels/cuda/simulator/simulator.h"
+#include "tests/support/reference.h"
+
+namespace allfold::cuda {
+namespace {
+
+using reference::Bytes;
+using reference::Flavour;
+
+constexpr uint8_t kPoison = 0xa5;
+constexpr size_t kMargin = 32;
+constexpr std::array kAlgorithms = {Algorithm::kOneShot, Algorithm::kTwoShot, Algorithm::kChunked};
+
+// Data at a chosen misalignment, between poisoned margins.
+class Buffer {
+ public:
+  Buffer(size_t size, size_t offset)
+      : memory_(size + offset + 2 * kMargin, kPoison), start_(kMargin + offset), size_(size) {}
+  Buffer(const Bytes& data, size_t offset) : Buffer(data.size(), offset) {
+    std::ranges::copy(data, this->data());
+  }
+
+  uint8_t* data() { return memory_.data() + start_; }
+  Bytes contents() { return {data(), data() + size_}; }
+  bool MarginsIntact() {
+    const auto poisoned = [](uint8_t byte) { return byte == kPoison; };
+    return std::all_of(memory_.data(), data(), poisoned) &&
+           std::all_of(data() + size_, memory_.data() + memory_.size(), poisoned);
+  }
+
+ private:
+  Bytes memory_;
+  size_t start_;
+  size_t size_;
+};
+
+// One rank's side of a call, and what it must give.
+struct Step {
+  Call call;
+  Algorithm algorithm = Algorithm::kOneShot;
+  bool registered = false;
+  Buffer* output = nullptr;
+  Buffer* residual = nullptr;
+  Bytes expected;
+  Bytes expected_residual;
+};
+
+struct Options {
+  Algorithm algorithm = Algorithm::kOneShot;
+  Flavour flavour = Flavour::kOrdinary;
+  bool in_place = false;
+  uint32_t misaligned = 0;  // A bit for each rank.
+  uint32_t registered = 0;  // Likewise.
+};
+
+Bytes Slice(const Bytes& bytes, size_t start, size_t size) {
+  return {bytes.data() + start, bytes.data() + start + size};
+}
+
+Bytes Expected(const Shape& shape, const std::vector<Bytes>& inputs, const Bytes& reduced,
+               size_t rank) {
+  const size_t part = inputs[0].size() / inputs.size();
+  const size_t row = shape.columns * SizeOf(shape.dtype);
+  Bytes result;
+  const auto append = [&](const Bytes& more) { std::ranges::copy(more, back_inserter(result)); };
+  switch (shape.collective) {
+    case Collective::kReduceScatter:
+      return Slice(reduced, rank * part, part);
+    case Collective::kBroadcast:
+      return inputs[shape.root];
+    case Collective::kAllGather:
+      std::ranges::for_each(inputs, append);
+      return result;
+    case Collective::kAllToAllTranspose:
+      for (size_t at = rank * part; at < (rank + 1) * part; at += row) {
+        for (const Bytes& input : inputs) append(Slice(input, at, row));
+      }
+      return result;
+    default:
+      return reduced;
+  }
+}
+
+// Calls are queued, and then each rank runs its own on a thread, free to get ahead of the others.
+class Ranks {
+ public:
+  explicit Ranks(const gpu::SimulatedGpus::Options& options)
+      : gpus(options), steps(options.world), seed_(options.seed) {}
+
+  void Add(const Shape& shape, const Options& options) {
+    const int world = static_cast<int>(steps.size());
+    const auto type = static_cast<reference::Type>(shape.dtype);
+    const size_t size = SizeOf(shape.dtype);
+    const auto inputs = reference::GenerateAll(type, InputBytes(shape, world) / size,
+                                               options.flavour, ++seed_, world);
+    const Bytes reduced = reference::Reduce(inputs, type, static_cast<reference::Op>(shape.op));
+    for (int rank = 0; rank < world; ++rank) {
+      const size_t offset = (options.misaligned >> rank & 1) * size;
+      Step& step = steps[rank].emplace_back();
+      step.algorithm = options.algorithm;
+      step.registered = (options.registered >> rank & 1) != 0;
+      step.expected = Expected(shape, inputs, reduced, rank);
+      Buffer& input = buffers_.emplace_back(inputs[rank], offset);
+      step.output =
+          options.in_place ? &input : &buffers_.emplace_back(step.expected.size(), offset);
+      step.call = {.shape = shape, .input = input.data(), .output = step.output->data()};
+      if (shape.collective != Collective::kAllReduceRmsNorm) continue;
+
+      const Bytes residual = reference::Generate(type, shape.count, options.flavour, ++seed_);
+      const Bytes weight = reference::Generate(type, shape.columns, Flavour::kOrdinary, ++seed_);
+      step.residual = &buffers_.emplace_back(residual, offset);
+      step.call.residual = step.call.residual_output = step.residual->data();
+      step.call.weight = buffers_.emplace_back(weight, offset).data();
+      step.call.epsilon = 1e-5F;
+      const auto normed = reference::AddRmsNorm(reduced, residual, weight, type, step.call.epsilon);
+      step.expected = normed.output;
+      step.expected_residual = normed.residual;
+    }
+  }
+
+  void Run() {
+    std::vector<std::jthread> threads;
+    threads.reserve(steps.size());
+    for (int rank = 0; rank < static_cast<int>(steps.size()); ++rank) {
+      threads.emplace_back([this, rank] {
+        for (const Step& step : steps[rank]) {
+          gpu::Args args = gpus.ArgsOf(rank);
+          if (step.registered) {
+            args.input_region = gpus.Register(rank, 0, step.call.input);
+            args.output_region = gpus.Register(rank, 1, step.call.output);
+          }
+          ForEachLaunch(
+              step.call, step.algorithm, args,
+              [&](const gpu::Plan& plan, const gpu::Args& ready) { gpus.Run(plan, ready); });
+        }
+      });
+    }
+  }
+
+  void RunAndCheck() {
+    Run();
+    for (size_t rank = 0; rank < steps.size(); ++rank) {
+      ASSERT_EQ(gpus.StatusOf(rank).fault, 0U);
+      for (size_t i = 0; i < steps[rank].size(); ++i) {
+        const Step& step = steps[rank][i];
+        const Shape& shape = step.call.shape;
+        SCOPED_TRACE(testing::Message()
+                     << "rank " << rank << " of " << steps.size() << ", call " << i
+                     << ", collective " << int(shape.collective) << ", algorithm "
+                     << int(step.algorithm) << ", type " << int(shape.dtype) << ", op "
+                     << int(shape.op) << ", count " << shape.count);
+        ASSERT_TRUE(step.output->contents() == step.expected);
+        ASSERT_TRUE(step.output->MarginsIntact());
+        if (step.residual == nullptr) continue;
+        ASSERT_TRUE(step.residual->contents() == step.expected_residual);
+        ASSERT_TRUE(step.residual->MarginsIntact());
+      }
+      ASSERT_TRUE(gpus.MailboxesEmpty(rank));
+      steps[rank].clear();
+    }
+  }
+
+  // Whether every float32 output of `rank` is all NaN.
+  bool AllPoisoned(int rank) {
+    return std::ranges::all_of(steps[rank], [](const Step& step) {
+      for (size_t i = 0; i < step.expected.size() / sizeof(float); ++i) {
+        if (!std::isnan(reference::Load(reference::Type::kFloat32, step.output->data(), i))) {
+          return false;
+        }
+      }
+      return step.output->MarginsIntact();
+    });
+  }
+
+  gpu::SimulatedGpus gpus;
+  std::vector<std::vector<Step>> steps;
+
+ private:
+  uint64_t seed_;
+  std::deque<Buffer> buffers_;
+};
+
+Shape Sum(uint64_t count, DType dtype = DType::kFloat32) {
+  return {.collective = Collective::kAllReduce, .dtype = dtype, .count = count};
+}
+
+class EveryWorld : public testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(Protocol, EveryWorld, testing::Values(1, 2, 3, 4, 7, 8));
+
+TEST_P(EveryWorld, RandomCallsAcrossTheWrapAround) {
+  const int world = GetParam();
+  std::mt19937 random(world);
+  const auto below = [&](uint32_t limit) { return static_cast<uint32_t>(random() % limit); };
+  Ranks ranks({.world = world, .lane_bytes = 64 << 10, .first_epoch = ~uint32_t{5}, .seed = 1});
+  for (int call = 0; call < 600 / world; ++call) {
+    Shape shape = Sum(below(1U << below(13)), static_cast<DType>(below(kDTypeCount)));
+    Options options = {.algorithm = kAlgorithms[below(3)],
+                       .flavour = std::array{Flavour::kOrdinary, Flavour::kSpecial,
+                                             Flavour::kCancelling, Flavour::kAllOnes}[below(4)],
+                       .misaligned = below(2) * below(256),
+                       .registered = below(2) == 0 ? 255 : below(256)};
+    if (below(2) == 0) shape.collective = static_cast<Collective>(below(6));
+    if (shape.collective == Collective::kAllReduce) options.in_place = below(2) == 0;
+    if (shape.collective == Collective::kAllReduce && below(2) == 0) {
+      shape = Sum(shape.count / 8 * 8,
+                  std::array{DType::kFloat16, DType::kBfloat16, DType::kFloat32}[below(3)]);
+    } else if (shape.collective == Collective::kAllReduce ||
+               shape.collective == Collective::kReduceScatter) {
+      shape.op = static_cast<ReduceOp>(below(kReduceOpCount));
+    } else if (shape.collective == Collective::kBroadcast) {
+      shape.root = static_cast<int>(below(world));
+    } else if (shape.collective == Collective::kAllToAllTranspose) {
+      shape.columns = 1 + below(1U << below(9));
+      shape.count = shape.columns * world * below(8);
+    } else if (shape.collective == Collective::kBarrier) {
+      shape = {};
+    }
+    ranks.Add(shape, options);
+  }
+  ranks.RunAndCheck();
+}
+
+TEST_P(EveryWorld, PiecesLongerThanABlock) {
+  const int world = GetParam();
+  Ranks ranks({.world = world, .lane_bytes = 2 << 20, .seed = 2});
+  const uint64_t count = uint64_t{4} * (2 * 1100 + 7);
+  for (const Algorithm algorithm : kAlgorithms) {
+    const uint64_t shards = algorithm == Algorithm::kOneShot ? 1 : world;
+    ranks.Add(Sum(count * shards), {.algorithm = algorithm, .in_place = true, .misaligned = 2});
+  }
+  ranks.Add(Sum(count * world), {.algorithm = Algorithm::kChunked, .registered = 255});
+  ranks.Add(Sum(count * world), {.algorithm = Algorithm::kTwoShot, .registered = 255});
+  ranks.RunAndCheck();
+  EXPECT_EQ(ranks.gpus.DirectCalls(0), 2U);
+}
+
+TEST_P(EveryWorld, RmsNorm) {
+  const int world = GetParam();
+  Ranks ranks({.world = world, .lane_bytes = 1 << 20, .seed = 3});
+  int turn = 0;
+  for (const uint64_t width : {1, 37, 1032, 1440, 4096, 8200}) {
+    for (const uint64_t rows : {1, 3}) {
+      const DType dtype =
+          std::array{DType::kFloat16, DType::kBfloat16, DType::kFloat32}[++turn % 3];
+      ranks.Add({.collective = Collective::kAllReduceRmsNorm,
+                 .dtype = dtype,
+                 .count = rows * width,
+                 .columns = width},
+                {.algorithm = turn % 5 == 0 ? Algorithm::kTwoShot : Algorithm::kOneShot,
+                 .in_place = turn % 4 < 2,
+                 .misaligned = 2});
+    }
+  }
+  ranks.RunAndCheck();
+}
+
+TEST(Protocol, OneUnregisteredRankKeepsAllStaged) {
+  Ranks ranks({.world = 3, .lane_bytes = 64 << 10, .seed = 4});
+  ranks.Add(Sum(30'000), {.algorithm = Algorithm::kChunked, .registered = 5});
+  ranks.RunAndCheck();
+  EXPECT_EQ(ranks.gpus.DirectCalls(0), 0U);
+}
+
+TEST(Protocol, AMissingRankIsNamedAndLaterCallsFailAtOnce) {
+  for (const Algorithm algorithm : kAlgorithms) {
+    Ranks ranks({.world = 3, .lane_bytes = 64 << 10, .timeout_ticks = 1000, .seed = 5});
+    ranks.Add(Sum(300), {.algorithm = algorithm, .registered = 255});
+    ranks.Add(Sum(3000), {.algorithm = algorithm});
+    ranks.steps[1].clear();
+    ranks.Run();
+    for (const int rank : {0, 2}) {
+      EXPECT_EQ(ranks.gpus.StatusOf(rank).fault, uint32_t(gpu::Fault::kTimeout));
+      EXPECT_EQ(ranks.gpus.StatusOf(rank).peer, 1U);
+      EXPECT_TRUE(ranks.AllPoisoned(rank));
+    }
+  }
+}
+
+TEST(Protocol, ALateRankLeavesTheBuffersOfOneThatGaveUpAlone) {
+  Ranks ranks({.world = 2, .lane_bytes = 64 << 10, .timeout_ticks = 50, .seed = 9});
+  ranks.Add(Sum(3000), {.algorithm = Algorithm::kChunked, .registered = 255});
+  const std::vector<Step> late = std::exchange(ranks.steps[1], {});
+  ranks.Run();
+  const std::vector<Step> early = std::exchange(ranks.steps[0], {});
+  ranks.steps[1] = late;
+  ranks.Run();
+  ranks.steps[0] = early;
+  EXPECT_TRUE(ranks.AllPoisoned(0));
+  EXPECT_TRUE(ranks.AllPoisoned(1));
+}
+
+TEST(Protocol, EveryRankSeesAMismatchBetweenAnyTwoAlgorithms) {
+  for (const Algorithm mine : kAlgorithms) {
+    for (const Algorithm theirs : kAlgorithms) {
+      Ranks ranks({.world = 3, .lane_bytes = 64 << 10, .seed = 6});
+      ranks.Add(Sum(2000), {.algorithm = mine, .registered = 255});
+      ranks.Add(Sum(100), {.algorithm = theirs, .registered = 255});
+      for (int rank = 0; rank < 3; ++rank) {
+        ranks.steps[rank].erase(ranks.steps[rank].begin() + (rank == 1 ? 0 : 1));
+      }
+      ranks.Run();
+      for (int rank = 0; rank < 3; ++rank) {
+        const gpu::Status& status = ranks.gpus.StatusOf(rank);
+        EXPECT_EQ(status.fault, uint32_t(gpu::Fault::kMismatch));
+        EXPECT_EQ(status.peer_signature.hi, rank == 1 ? 2000U : 100U);
+        EXPECT_TRUE(ranks.AllPoisoned(rank));
+      }
+    }
+  }
+}
+
+TEST(Protocol, AbortReleasesAWaitingKernel) {
+  Ranks ranks({.world = 2, .lane_bytes = 64 << 10, .seed = 7});
+  ranks.Add({.collective = Collective::kAllGather, .dtype = DType::kFloat32, .count = 9}, {});
+  ranks.steps[1].clear();
+  ranks.gpus.StatusOf(0).abort = 1;
+  ranks.Run();
+  EXPECT_EQ(ranks.gpus.StatusOf(0).fault, 0U);
+  EXPECT_TRUE(ranks.AllPoisoned(0));
+}
+
+TEST(Protocol, AClosedLaneKeepsOffTheWorkspace) {
+  Ranks ranks({.world = 2, .lane_bytes = 64 << 10, .seed = 8});
+  for (const Algorithm algorithm : kAlgorithms) ranks.Add(Sum(5000), {.algorithm = algorithm});
+  ranks.Add({.collective = Collective::kAllReduceRmsNorm,
+             .dtype = DType::kFloat32,
+             .count = 64,
+             .columns = 32},
+            {});
+  ranks.gpus.CloseAndUnmap();
+  ranks.Run();
+  EXPECT_EQ(ranks.gpus.StatusOf(0).closed_replays, 1U);
+  EXPECT_TRUE(ranks.AllPoisoned(0));
+}
+
+}  // namespace
+}  // namespace allfold::cuda

@@ -1,0 +1,64 @@
+// What one rank's native back end holds on its GPU, and how it learns that the kernels have left.
+#ifndef ALLFOLD_CORE_BACKENDS_CUDA_RESOURCES_H_
+#define ALLFOLD_CORE_BACKENDS_CUDA_RESOURCES_H_
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "core/backends/cuda/state_pool.h"
+#include "core/backends/cuda/workspace.h"
+#include "kernels/cuda/layout.h"
+
+namespace allfold::cuda {
+
+struct StreamDeleter {
+  void operator()(cudaStream_t stream) const { (void)cudaStreamDestroy(stream); }
+};
+struct EventDeleter {
+  void operator()(cudaEvent_t event) const { (void)cudaEventDestroy(event); }
+};
+struct ImportDeleter {
+  void operator()(void* address) const { (void)cudaIpcCloseMemHandle(address); }
+};
+
+// It refers to nothing else, so that it can outlive its communicator while kernels finish.
+struct Resources {
+  // The lanes start closed. The device is current.
+  explicit Resources(int ordinal);
+
+  // Waits for the private stream.
+  void Finish(const char* doing) const;
+
+  // A copy of the kernels' progress, valid until the next.
+  const gpu::Progress& Snapshot() const;
+
+  // Whether the eager calls have finished and no lane has a call inside.
+  bool IsIdle(const gpu::Progress& progress) const;
+
+  // Turns later calls away. The workspace may be unmapped once IsIdle holds after this.
+  void Close() const;
+
+  int device;
+  bool has_hopper_features = false;
+  std::shared_ptr<const StateBlock> state;
+  std::unique_ptr<CUstream_st, StreamDeleter> stream;  // Private, for housekeeping.
+  std::unique_ptr<CUevent_st, EventDeleter> event;
+  std::optional<Workspaces> workspaces;
+  // The peers' registered allocations, by rank and key.
+  std::map<std::pair<int, uint64_t>, std::unique_ptr<void, ImportDeleter>> imports;
+  gpu::Args args{};           // The communicator's part.
+  uint32_t eager_blocks = 0;  // Launched so far.
+};
+
+// Releases the resources once their kernels have finished. It waits only a moment for that, and
+// then leaves it to a thread that ends when the work is done.
+void Retire(std::unique_ptr<Resources> resources) noexcept;
+
+}  // namespace allfold::cuda
+
+#endif  // ALLFOLD_CORE_BACKENDS_CUDA_RESOURCES_H_

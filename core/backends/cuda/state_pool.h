@@ -1,0 +1,38 @@
+// The little memory that a communicator's kernels touch even when its workspace is gone.
+//
+// A graph may be replayed after its communicator is freed, and cudaFree waits for the whole device.
+// So this memory is never freed: it returns to a pool once its communicator and graphs are gone.
+#ifndef ALLFOLD_CORE_BACKENDS_CUDA_STATE_POOL_H_
+#define ALLFOLD_CORE_BACKENDS_CUDA_STATE_POOL_H_
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <memory>
+
+#include "kernels/cuda/layout.h"
+
+namespace allfold::cuda {
+
+// Pinned host memory, which kernels reach at the same address.
+struct HostState {
+  gpu::Status status;
+  uint32_t wrong_stamp;
+  gpu::Progress snapshot;
+  gpu::Region region;  // On its way to the device.
+};
+
+struct StateBlock {
+  gpu::State* device;
+  HostState* host;
+};
+
+// From the current context's pool. The contents are left over from earlier use.
+std::shared_ptr<const StateBlock> AcquireState();
+
+// Has `graph`, and whatever is made from it, keep the block out of the pool.
+void RetainState(cudaGraph_t graph, const std::shared_ptr<const StateBlock>& block);
+
+}  // namespace allfold::cuda
+
+#endif  // ALLFOLD_CORE_BACKENDS_CUDA_STATE_POOL_H_

@@ -1,0 +1,134 @@
+#include "core/backends/host/backend.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "core/backends/host/collectives.h"
+#include "core/backends/host/exchange.h"
+#include "core/backends/host/segment.h"
+#include "core/base/log.h"
+#include "core/routing/switch_points.h"
+#include "kernels/host/kernels.h"
+
+namespace allfold::host {
+namespace {
+
+static_assert(kMaxWorldSize == kMaxHostWorldSize);
+
+// With a core each, a round's data should stay in the level 2 cache. Ranks that share cores pay
+// for a context switch each round, so they take fewer and larger ones.
+constexpr size_t kSlotBytes = size_t{256} << 10;
+constexpr size_t kCrowdedSlotBytes = size_t{512} << 10;
+
+// A container's /dev/shm of 64 MiB has room for a communicator and a few groups.
+constexpr size_t kMaxNamedFileBytes = size_t{8} << 20;
+
+struct Introduction {
+  cpu_set_t cpus;
+  uint32_t first_epoch;
+};
+
+Introduction Introduce(const Settings& settings) {
+  Introduction own = {.cpus = {}, .first_epoch = settings.testing.first_epoch};
+  if (sched_getaffinity(0, sizeof(own.cpus), &own.cpus) != 0) {
+    // The machine has more CPUs than the set can hold.
+    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) CPU_SET(cpu, &own.cpus);
+  }
+  return own;
+}
+
+// A launcher may bind each rank to one core, so only the union tells.
+int UsableCpus(const std::vector<Introduction>& ranks) {
+  cpu_set_t all{};
+  for (const Introduction& rank : ranks) CPU_OR(&all, &all, &rank.cpus);
+  return CPU_COUNT(&all);
+}
+
+class HostBackend final : public Backend {
+ public:
+  explicit HostBackend(const BackendContext& context) : context_(context) {}
+
+  void Start() override {
+    CheckPlacement();
+    bootstrap::Channel& channel = context_.channel;
+    const Settings& settings = context_.settings;
+    const int size = channel.size();
+    const auto ranks = channel.AllGatherValue("host back end", Introduce(settings));
+    const bool spin = size <= UsableCpus(ranks);
+
+    // The header's extra line also keeps the slots from competing for the same cache sets.
+    size_t slot_bytes = std::min<size_t>((spin ? kSlotBytes : kCrowdedSlotBytes) + kLineBytes,
+                                         (settings.workspace_size - Layout::kCommonBytes) / 2);
+    bootstrap::Descriptor file = OpenAnonymousFile(channel);
+    const bool anonymous = file.valid();
+    if (!anonymous) {
+      file = OpenNamedFile(channel);
+      slot_bytes = std::min(slot_bytes, kMaxNamedFileBytes / 2 / size);
+    }
+    const Layout layout = {.world_size = size, .slot_bytes = slot_bytes / kLineBytes * kLineBytes};
+    segment_ = MapSegment(channel, file, layout);
+    exchange_ = std::make_unique<Exchange>(
+        segment_.get(), Exchange::Options{layout, channel.rank(), ranks[0].first_epoch, spin},
+        settings, context_.health);
+
+    Log(settings, channel.rank(), LogLevel::kInfo,
+        "host back end: " + std::to_string(layout.RankBytes() >> 10) + " KiB a rank in " +
+            (anonymous ? "a memfd, " : "/dev/shm, ") + NameOf(isa_) + " kernels, " +
+            (spin ? "waits spin briefly" : "waits sleep, as ranks outnumber CPUs"));
+  }
+
+  // Peers keep their own mappings, so there is no one to wait for.
+  void Stop() override {
+    exchange_.reset();
+    segment_.reset();
+  }
+
+  void Run(const Call& call, Algorithm algorithm) override {
+    if (!exchange_) throw Error(ErrorCode::kInvalidState, "the host back end is stopped");
+    try {
+      context_.health.Check();
+      RunCollective(*exchange_, isa_, call, algorithm);
+    } catch (...) {
+      const size_t bytes = OutputBytes(call.shape, exchange_->size());
+      for (void* output : {call.output, call.residual_output}) {
+        if (output != nullptr)
+          FillWithNan(call.shape.dtype, bytes, static_cast<std::byte*>(output));
+      }
+      throw;
+    }
+  }
+
+ private:
+  void CheckPlacement() const {
+    const int size = context_.channel.size();
+    if (size > kMaxWorldSize) {
+      throw Error(ErrorCode::kUnsupported, "a communicator on the CPU has at most " +
+                                               std::to_string(kMaxWorldSize) + " ranks, not " +
+                                               std::to_string(size));
+    }
+    const std::vector<Placement>& ranks = context_.topology.ranks;
+    for (int rank = 1; rank < size; ++rank) {
+      if (ranks[rank].machine == ranks[0].machine) continue;
+      throw Error(ErrorCode::kUnsupported,
+                  "rank " + std::to_string(rank) +
+                      " is not on the machine of rank 0; CPU ranks must share one machine",
+                  rank);
+    }
+  }
+
+  BackendContext context_;
+  Isa isa_ = BestIsa();
+  Segment segment_;
+  std::unique_ptr<Exchange> exchange_;  // Uses the segment.
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> MakeBackend(const BackendContext& context) {
+  return std::make_unique<HostBackend>(context);
+}
+
+}  // namespace allfold::host

@@ -1,0 +1,222 @@
+// Every collective is one of two movements, Share or Scatter, and a step that consumes what
+// arrives. Both cut the message into pieces that fit a slot, so that data is still in cache when
+// it is consumed, and neither copies the data that a rank keeps for itself.
+#include "core/backends/host/collectives.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <span>
+
+namespace allfold::host {
+namespace {
+
+static_assert(kMaxWorldSize <= kMaxSources);
+
+// The same `bytes` at `offset` of what each rank has for this one.
+struct Piece {
+  std::span<const std::byte* const> sources;
+  size_t offset;
+  size_t bytes;
+};
+
+size_t RoundUpToLine(size_t bytes) { return (bytes + kLineBytes - 1) / kLineBytes * kLineBytes; }
+
+void Copy(const std::byte* from, size_t bytes, std::byte* to) {
+  if (bytes != 0 && from != to) std::memcpy(to, from, bytes);
+}
+
+// A buffer as one part for each rank. The last parts may be short or empty.
+struct Parts {
+  Parts(const Exchange& exchange, size_t total_bytes, size_t part_bytes)
+      : total(total_bytes),
+        part(part_bytes),
+        piece(std::min(RoundUpToLine(part),
+                       exchange.capacity() / exchange.size() / kLineBytes * kLineBytes)) {}
+
+  size_t Start(int rank, size_t offset) const { return std::min(rank * part + offset, total); }
+  size_t Bytes(int rank, size_t offset) const {
+    return Start(rank, std::min(offset + piece, part)) - Start(rank, offset);
+  }
+
+  size_t total;
+  size_t part;
+  size_t piece;  // A slot has room for one piece for each rank.
+};
+
+class Runner {
+ public:
+  Runner(Exchange& exchange, Isa isa, const Call& call, Algorithm algorithm)
+      : exchange_(exchange),
+        isa_(isa),
+        call_(call),
+        algorithm_(algorithm),
+        rank_(exchange.rank()),
+        size_(exchange.size()),
+        bytes_(call.shape.count * SizeOf(call.shape.dtype)),
+        input_(static_cast<const std::byte*>(call.input)),
+        output_(static_cast<std::byte*>(call.output)) {}
+
+  void Run() {
+    if (bytes_ == 0) return Barrier();
+    switch (call_.shape.collective) {
+      case Collective::kAllReduce:
+        return AllReduce();
+      case Collective::kAllGather:
+        return AllGather();
+      case Collective::kReduceScatter:
+        return ReduceScatter();
+      case Collective::kBroadcast:
+        return Broadcast();
+      case Collective::kAllToAllTranspose:
+        return Transpose();
+      case Collective::kBarrier:
+        return Barrier();
+      case Collective::kAllReduceRmsNorm:
+        return AllReduceRmsNorm();
+    }
+  }
+
+ private:
+  void Begin(size_t bytes) { exchange_.Begin(Sign(call_.shape), algorithm_, bytes); }
+
+  // Shows the whole input of each rank that `sends` to all.
+  template <typename Consume>
+  void Share(bool sends, Consume consume) {
+    const size_t piece = std::min(bytes_, exchange_.capacity());
+    Begin(piece);
+    for (size_t offset = 0; offset < bytes_; offset += piece) {
+      const size_t bytes = std::min(piece, bytes_ - offset);
+      const std::byte* const own = sends ? input_ + offset : nullptr;
+      if (sends && size_ > 1) Copy(own, bytes, exchange_.Outbox());
+      exchange_.Round();
+      consume(Piece{Sources(0, own), offset, bytes});
+    }
+  }
+
+  // Shows part r of each rank's input to rank r. A rank's own place in its outbox stays free.
+  template <typename Consume>
+  void Scatter(const Parts& parts, Consume consume) {
+    Begin(size_ * parts.piece);
+    for (size_t offset = 0; offset < parts.part; offset += parts.piece) {
+      for (int peer = 0; peer < size_; ++peer) {
+        if (peer == rank_) continue;
+        Copy(input_ + parts.Start(peer, offset), parts.Bytes(peer, offset),
+             exchange_.Outbox() + peer * parts.piece);
+      }
+      exchange_.Round();
+      consume(Piece{Sources(rank_ * parts.piece, input_ + parts.Start(rank_, offset)), offset,
+                    parts.Bytes(rank_, offset)});
+    }
+  }
+
+  std::span<const std::byte* const> Sources(size_t inbox_offset, const std::byte* own) {
+    for (int peer = 0; peer < size_; ++peer) sources_[peer] = exchange_.Inbox(peer) + inbox_offset;
+    sources_[rank_] = own;
+    return std::span(sources_).first(size_);
+  }
+
+  void Fold(const Piece& piece, std::byte* output, std::byte* copy = nullptr) const {
+    Reduce(isa_, call_.shape.dtype, call_.shape.op, piece.sources, piece.bytes, output, copy);
+  }
+
+  void Barrier() {
+    Begin(0);
+    exchange_.Round();
+  }
+
+  void AllReduce() {
+    if (algorithm_ != Algorithm::kOneShot && size_ > 1) return TwoShotAllReduce();
+    Share(true, [&](const Piece& piece) { Fold(piece, output_ + piece.offset); });
+  }
+
+  // Each reduced piece travels in the free place of the round that scatters the next, so n pieces
+  // take n + 1 rounds. In place, a piece of the input is overwritten only after it was sent.
+  void TwoShotAllReduce() {
+    const Parts parts(exchange_, bytes_, RoundUpToLine((bytes_ + size_ - 1) / size_));
+    size_t reduced_offset = 0;
+    const auto gather = [&] {
+      for (int step = 1; step < size_; ++step) {
+        const int peer = (rank_ + step) % size_;
+        Copy(exchange_.Inbox(peer) + peer * parts.piece, parts.Bytes(peer, reduced_offset),
+             output_ + parts.Start(peer, reduced_offset));
+      }
+    };
+    Scatter(parts, [&](const Piece& piece) {
+      if (piece.offset != 0) gather();
+      Fold(piece, output_ + parts.Start(rank_, piece.offset),
+           exchange_.Outbox() + rank_ * parts.piece);
+      reduced_offset = piece.offset;
+    });
+    exchange_.Round();
+    gather();
+  }
+
+  void AllReduceRmsNorm() {
+    AllReduce();
+    AddRmsNorm(isa_, {.dtype = call_.shape.dtype,
+                      .rows = call_.shape.count / call_.shape.columns,
+                      .hidden_size = call_.shape.columns,
+                      .epsilon = call_.epsilon,
+                      .residual = static_cast<const std::byte*>(call_.residual),
+                      .weight = static_cast<const std::byte*>(call_.weight),
+                      .values = output_,
+                      .residual_output = static_cast<std::byte*>(call_.residual_output)});
+  }
+
+  void ReduceScatter() {
+    Scatter(Parts(exchange_, size_ * bytes_, bytes_),
+            [&](const Piece& piece) { Fold(piece, output_ + piece.offset); });
+  }
+
+  void AllGather() {
+    Share(true, [&](const Piece& piece) {
+      for (int peer = 0; peer < size_; ++peer) {
+        Copy(piece.sources[peer], piece.bytes, output_ + peer * bytes_ + piece.offset);
+      }
+    });
+  }
+
+  void Broadcast() {
+    const int root = call_.shape.root;
+    Share(rank_ == root, [&](const Piece& piece) {
+      Copy(piece.sources[root], piece.bytes, output_ + piece.offset);
+    });
+  }
+
+  // A piece may begin and end in the middle of a row.
+  void Transpose() {
+    const size_t row_bytes = call_.shape.columns * SizeOf(call_.shape.dtype);
+    Scatter(Parts(exchange_, bytes_, bytes_ / size_), [&](const Piece& piece) {
+      size_t row = piece.offset / row_bytes;
+      size_t column = piece.offset % row_bytes;
+      for (size_t done = 0; done < piece.bytes; ++row, column = 0) {
+        const size_t bytes = std::min(row_bytes - column, piece.bytes - done);
+        for (int peer = 0; peer < size_; ++peer) {
+          Copy(piece.sources[peer] + done, bytes,
+               output_ + (row * size_ + peer) * row_bytes + column);
+        }
+        done += bytes;
+      }
+    });
+  }
+
+  Exchange& exchange_;
+  Isa isa_;
+  const Call& call_;
+  Algorithm algorithm_;
+  int rank_;
+  int size_;
+  size_t bytes_;  // Of `count` elements.
+  const std::byte* input_;
+  std::byte* output_;
+  std::array<const std::byte*, kMaxWorldSize> sources_;
+};
+
+}  // namespace
+
+void RunCollective(Exchange& exchange, Isa isa, const Call& call, Algorithm algorithm) {
+  Runner(exchange, isa, call, algorithm).Run();
+}
+
+}  // namespace allfold::host

@@ -1,0 +1,272 @@
+// The ranks are threads on one heap block, since ThreadSanitizer cannot see that separate mappings
+// are the same memory. The slots are tiny, so that small calls take many rounds.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "core/backends/host/collectives.h"
+#include "core/backends/host/exchange.h"
+#include "tests/support/reference.h"
+
+namespace allfold::host {
+namespace {
+
+using reference::Bytes;
+using reference::Mix;
+using reference::Type;
+using std::chrono::milliseconds;
+
+struct Rank {
+  Rank(std::byte* memory, const Exchange::Options& options)
+      : exchange(memory, options, settings, health) {
+    settings.timeout = std::chrono::seconds(60);
+  }
+
+  void Run(const Call& call, Algorithm algorithm = Algorithm::kOneShot) {
+    RunCollective(exchange, BestIsa(), call, algorithm);
+  }
+
+  Settings settings;
+  Health health;
+  Exchange exchange;
+};
+
+struct World {
+  int size = 2;
+  bool spin = false;
+  uint32_t first_epoch = 0;
+};
+
+// Returns what each rank threw.
+std::vector<std::optional<Error>> RunRanks(const World& world,
+                                           const std::function<void(int, Rank&)>& body) {
+  struct alignas(kLineBytes) Line {
+    std::array<std::byte, kLineBytes> bytes;
+  };
+  const Layout layout = {.world_size = world.size, .slot_bytes = (1 + 2 * world.size) * kLineBytes};
+  std::vector<Line> memory(layout.TotalBytes() / kLineBytes);
+  std::vector<std::optional<Error>> errors(world.size);
+  std::vector<std::thread> threads;
+  threads.reserve(world.size);
+  for (int r = 0; r < world.size; ++r) {
+    threads.emplace_back([&, r] {
+      Rank rank(reinterpret_cast<std::byte*>(memory.data()),
+                {layout, r, world.first_epoch, world.spin});
+      try {
+        body(r, rank);
+      } catch (const Error& error) {
+        errors[r] = error;
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  return errors;
+}
+
+void ExpectSuccess(const std::vector<std::optional<Error>>& errors) {
+  for (const auto& error : errors) EXPECT_FALSE(error) << error->what();
+}
+
+void ExpectError(const std::optional<Error>& error, ErrorCode code, int rank) {
+  ASSERT_TRUE(error);
+  EXPECT_EQ(error->code(), code) << error->what();
+  EXPECT_EQ(error->rank(), rank) << error->what();
+}
+
+Bytes Slice(const Bytes& bytes, size_t begin, size_t size) {
+  return {bytes.data() + begin, bytes.data() + begin + size};
+}
+
+// A random call, with every rank's input and result.
+struct Case {
+  Case(uint64_t seed, int size) {
+    auto next = [state = Mix(seed)](uint64_t limit) mutable { return Mix(++state) % limit; };
+    shape.collective = static_cast<Collective>(next(7));
+    shape.dtype = static_cast<DType>(next(kDTypeCount));
+    shape.count = next(2 + next(1 + 1200 / SizeOf(shape.dtype)));
+    in_place = next(2) == 0 && !Is(Collective::kAllToAllTranspose);
+    if (Is(Collective::kAllReduce) || Is(Collective::kReduceScatter)) {
+      shape.op = static_cast<ReduceOp>(next(kReduceOpCount));
+    }
+    if (Is(Collective::kAllReduce) || Is(Collective::kAllReduceRmsNorm)) {
+      algorithm = static_cast<Algorithm>(next(3));
+      shape.count *= 1 + next(std::min(size, 4));
+    }
+    if (Is(Collective::kBroadcast)) shape.root = static_cast<int>(next(size));
+    if (Is(Collective::kBarrier)) shape.count = 0;
+    if (Is(Collective::kAllToAllTranspose)) {
+      shape.columns = 1 + next(50);
+      shape.count = shape.count / shape.columns * shape.columns * size;
+    }
+    if (Is(Collective::kAllReduceRmsNorm)) {
+      shape.dtype = std::array{DType::kFloat16, DType::kBfloat16, DType::kFloat32}[next(3)];
+      shape.columns = 1 + next(100);
+      shape.count -= shape.count % shape.columns;
+      residual = reference::Generate(type(), shape.count, kFlavour, seed, size);
+      weight = reference::Generate(type(), shape.columns, kFlavour, seed, size + 1);
+    }
+    inputs = reference::GenerateAll(type(), InputBytes(shape, size) / SizeOf(shape.dtype), kFlavour,
+                                    seed, size);
+    reduced = reference::Reduce(inputs, type(), static_cast<reference::Op>(shape.op));
+  }
+
+  bool Is(Collective collective) const { return shape.collective == collective; }
+  Type type() const { return static_cast<Type>(shape.dtype); }
+  size_t bytes() const { return shape.count * SizeOf(shape.dtype); }
+
+  Bytes Expected(int rank) const {
+    if (Is(Collective::kReduceScatter)) return Slice(reduced, rank * bytes(), bytes());
+    if (Is(Collective::kBroadcast)) return inputs[shape.root];
+    if (Is(Collective::kAllReduceRmsNorm)) {
+      return reference::AddRmsNorm(reduced, residual, weight, type(), kEpsilon).output;
+    }
+    const bool gather = Is(Collective::kAllGather);
+    if (!gather && !Is(Collective::kAllToAllTranspose)) return reduced;
+    const size_t row = gather ? bytes() : shape.columns * SizeOf(shape.dtype);
+    const size_t part = gather ? bytes() : bytes() / inputs.size();
+    Bytes expected;
+    for (size_t at = 0; at < part; at += row) {
+      for (const Bytes& input : inputs) {
+        const uint8_t* from = input.data() + (gather ? 0 : rank * part) + at;
+        expected.insert(expected.end(), from, from + row);
+      }
+    }
+    return expected;
+  }
+
+  // Returns what is wrong with the result.
+  std::string Run(int r, Rank& rank) const {
+    const Bytes expected = Expected(r);
+    Bytes input = inputs[r];
+    Bytes output(expected.size(), 0xa5);
+    Bytes residual_output(residual.size());
+    Call call = {shape,         input.data(),           output.data(), residual.data(),
+                 weight.data(), residual_output.data(), kEpsilon};
+    if (in_place && Is(Collective::kAllGather)) {
+      call.input =
+          std::copy_backward(input.begin(), input.end(), output.data() + (r + 1) * bytes());
+    } else if (in_place) {
+      call.output = input.data() + (Is(Collective::kReduceScatter) ? r * bytes() : 0);
+    }
+    if (Is(Collective::kBroadcast) && r != shape.root) call.input = nullptr;
+    rank.Run(call, algorithm);
+    return reference::Difference(call.output, expected.data(),
+                                 expected.size() / SizeOf(shape.dtype), type());
+  }
+
+  static constexpr auto kFlavour = reference::Flavour::kCancelling;
+  static constexpr float kEpsilon = 1e-6F;
+
+  Shape shape;
+  Algorithm algorithm = Algorithm::kOneShot;
+  bool in_place = false;
+  std::vector<Bytes> inputs;
+  Bytes residual;
+  Bytes weight;
+  Bytes reduced;
+};
+
+TEST(ProtocolTest, RandomCallsWithSkewAcrossTheWrapAround) {
+  for (const World world : {World{1}, World{2, true}, World{2, false, ~0U - 40},
+                            World{3, true, ~0U}, World{8, false, ~0U - 41}, World{64, false, 1}}) {
+    const int calls = world.size == 64 ? 14 : 800 / world.size;
+    std::vector<Case> cases;
+    cases.reserve(calls);
+    for (int i = 0; i < calls; ++i) cases.emplace_back(world.size * 1000 + i, world.size);
+    ExpectSuccess(RunRanks(world, [&](int r, Rank& rank) {
+      for (int i = 0; i < calls; ++i) {
+        const uint64_t luck = Mix(i * 64 + r);
+        if (luck % 16 == 0) std::this_thread::sleep_for(std::chrono::microseconds(luck % 300));
+        EXPECT_EQ(cases[i].Run(r, rank), "")
+            << "call " << i << " on rank " << r << " of " << world.size;
+      }
+    }));
+  }
+}
+
+TEST(ProtocolTest, AnyDisagreementFailsEveryRank) {
+  const Shape usual = {.collective = Collective::kAllReduce, .dtype = DType::kInt32, .count = 500};
+  std::vector<Shape> odd(6, usual);
+  odd[0].collective = Collective::kBroadcast;
+  odd[1].dtype = DType::kFloat32;
+  odd[2].op = ReduceOp::kMax;
+  odd[3].count = 499;
+  odd[4].count = 0;
+  for (size_t i = 0; i < odd.size(); ++i) {
+    const auto errors = RunRanks({.size = 3}, [&](int r, Rank& rank) {
+      std::vector<int32_t> data(usual.count);
+      rank.Run({r == 1 ? odd[i] : usual, data.data(), data.data()},
+               r == 1 && i == 5 ? Algorithm::kTwoShot : Algorithm::kOneShot);
+    });
+    ExpectError(errors[0], ErrorCode::kMismatch, 1);
+    ExpectError(errors[1], ErrorCode::kMismatch, 0);
+    ExpectError(errors[2], ErrorCode::kMismatch, 1);
+  }
+}
+
+TEST(ProtocolTest, TimeoutNamesTheMissingRank) {
+  // Untouched memory must not pass for a post, whatever the first epoch.
+  for (const uint32_t first_epoch : {0U, 1U, ~0U}) {
+    const auto errors = RunRanks({2, true, first_epoch}, [](int r, Rank& rank) {
+      rank.settings.timeout = milliseconds(30);
+      if (r == 0) rank.Run({});
+    });
+    ExpectError(errors[0], ErrorCode::kTimeout, 1);
+  }
+}
+
+TEST(ProtocolTest, InterruptEndsAWaitAndFailsHealth) {
+  const auto errors = RunRanks({}, [](int r, Rank& rank) {
+    if (r == 0) return;
+    rank.settings.interrupted = [polls = 0]() mutable { return ++polls == 2; };
+    EXPECT_THROW(rank.Run({}), Error);
+    rank.health.Check();
+  });
+  ExpectError(errors[1], ErrorCode::kAborted, 1);
+}
+
+TEST(ProtocolTest, FailureEndsAWaitWithTheFirstCause) {
+  const auto errors = RunRanks({}, [](int r, Rank& rank) {
+    if (r == 1) return;
+    const std::jthread watcher([&] {
+      std::this_thread::sleep_for(milliseconds(5));
+      rank.health.Fail({ErrorCode::kPeerLost, "rank 1 died", 1});
+    });
+    rank.Run({});
+  });
+  ExpectError(errors[0], ErrorCode::kPeerLost, 1);
+}
+
+TEST(ProtocolTest, DataThatArrivedOutlivesItsSender) {
+  std::atomic<bool> waiting = false;
+  std::atomic<bool> left = false;
+  ExpectSuccess(RunRanks({}, [&](int r, Rank& rank) {
+    // Holds rank 0 inside its wait while rank 1 makes the whole call and is reported lost.
+    rank.settings.interrupted = [&] {
+      waiting = true;
+      waiting.notify_all();
+      left.wait(false);
+      rank.health.Fail({ErrorCode::kPeerLost, "rank 1 left", 1});
+      return false;
+    };
+    if (r == 1) waiting.wait(false);
+    int32_t value = 20 + r;
+    rank.Run({{.collective = Collective::kAllReduce, .dtype = DType::kInt32, .count = 1},
+              &value,
+              &value});
+    EXPECT_EQ(value, 41);
+    left = true;
+    left.notify_all();
+  }));
+}
+
+}  // namespace
+}  // namespace allfold::host

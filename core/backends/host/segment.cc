@@ -1,0 +1,134 @@
+#include "core/backends/host/segment.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <cerrno>
+#include <optional>
+#include <random>
+#include <string>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "core/bootstrap/share.h"
+
+namespace allfold::host {
+namespace {
+
+using bootstrap::Channel;
+using bootstrap::Descriptor;
+
+struct Failure {
+  int rank;
+  int error_number;
+
+  std::string Describe(const std::string& action) const {
+    return "rank " + std::to_string(rank) + " cannot " + action + ": " +
+           std::generic_category().message(error_number);
+  }
+};
+
+// The lowest rank whose `error_number` is not 0. Collective.
+std::optional<Failure> FirstFailure(Channel& channel, const char* topic, int error_number) {
+  const std::vector<int> all = channel.AllGatherValue(topic, error_number);
+  for (int rank = 0; rank < channel.size(); ++rank) {
+    if (all[rank] != 0) return Failure{rank, all[rank]};
+  }
+  return std::nullopt;
+}
+
+// Every rank unlinks the name, so that it goes even if its maker is killed.
+class TemporaryName {
+ public:
+  explicit TemporaryName(Channel& channel) {
+    std::random_device random;
+    std::string proposal = "/allfold";
+    for (int word = 0; word < 4; ++word) proposal += "-" + std::to_string(random());
+    name_ = channel.AllGather("shared memory name", proposal)[0];
+  }
+  TemporaryName(const TemporaryName&) = delete;
+  TemporaryName& operator=(const TemporaryName&) = delete;
+  ~TemporaryName() { shm_unlink(name_.c_str()); }
+
+  Descriptor Open(int flags) const {
+    return Descriptor(shm_open(name_.c_str(), O_RDWR | flags, S_IRUSR | S_IWUSR));
+  }
+
+ private:
+  std::string name_;
+};
+
+// Returns an error number.
+int Allocate(const Descriptor& file, size_t begin, size_t end) {
+  // Growing a file past this limit would raise SIGXFSZ.
+  rlimit limit{};
+  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < end) return EFBIG;
+  int result = EINTR;
+  for (int attempt = 0; attempt < 1000 && result == EINTR; ++attempt) {
+    result =
+        posix_fallocate(file.get(), static_cast<off_t>(begin), static_cast<off_t>(end - begin));
+  }
+  return result;
+}
+
+}  // namespace
+
+Descriptor OpenAnonymousFile(Channel& channel) {
+  Descriptor file(channel.rank() == 0 ? memfd_create("allfold", MFD_CLOEXEC) : -1);
+  if (channel.size() == 1) return file;
+  std::vector<Descriptor> offers = bootstrap::ShareDescriptors(channel, file.get());
+  if (channel.rank() != 0) file = std::move(offers[0]);
+  if (FirstFailure(channel, "shared memory descriptor", file.valid() ? 0 : EBADF)) return {};
+  return file;
+}
+
+Descriptor OpenNamedFile(Channel& channel) {
+  const TemporaryName name(channel);
+  Descriptor file;
+  for (const bool creating : {true, false}) {
+    int error_number = 0;
+    if (creating == (channel.rank() == 0)) {
+      file = name.Open(creating ? O_CREAT | O_EXCL : 0);
+      if (!file.valid()) error_number = errno;
+    }
+    if (const auto failure = FirstFailure(channel, "shared memory file", error_number)) {
+      throw Error(ErrorCode::kUnsupported,
+                  failure->Describe("open the ranks' shared memory") +
+                      "; CPU ranks must share a network namespace, or else a user and /dev/shm",
+                  failure->rank);
+    }
+  }
+  return file;
+}
+
+void Unmap::operator()(std::byte* memory) const { munmap(memory, bytes); }
+
+Segment MapSegment(Channel& channel, const Descriptor& file, const Layout& layout) {
+  const int rank = channel.rank();
+  const size_t bytes = layout.TotalBytes();
+  Segment segment;
+  int error_number =
+      Allocate(file, rank == 0 ? 0 : layout.RankOffset(rank), layout.RankOffset(rank + 1));
+  if (error_number == 0) {
+    void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+    if (memory == MAP_FAILED) {
+      error_number = errno;
+    } else {
+      segment = Segment(static_cast<std::byte*>(memory), Unmap{bytes});
+    }
+  }
+  if (const auto failure = FirstFailure(channel, "shared memory mapping", error_number)) {
+    const int cause = failure->error_number;
+    const bool exhausted = cause == ENOMEM || cause == ENOSPC || cause == EFBIG;
+    throw Error(
+        exhausted ? ErrorCode::kOutOfMemory : ErrorCode::kSystem,
+        failure->Describe("get its part of " + std::to_string(bytes) + " bytes of shared memory") +
+            "; check the limits on memory, on file size and on /dev/shm",
+        failure->rank);
+  }
+  return segment;
+}
+
+}  // namespace allfold::host

@@ -1,0 +1,93 @@
+load("//bazel:cc.bzl", "allfold_cc_library", "allfold_cc_test")
+load("//bazel:cuda.bzl", "cuda_library")
+
+allfold_cc_library(
+    name = "nccl",
+    srcs = [
+        "backend.cc",
+        "collectives.cc",
+        "collectives.h",
+        "exit.cc",
+        "exit.h",
+        "link.cc",
+        "link.h",
+        "session.cc",
+        "session.h",
+        "tracker.cc",
+        "tracker.h",
+    ],
+    hdrs = ["backend.h"],
+    visibility = ["//core/backends:__pkg__"],
+    deps = [
+        ":kernels",
+        ":library",
+        ":plan",
+        "//core/backends:backend",
+        "//core/config",
+        "//core/device",
+        "//kernels/cuda",
+    ],
+)
+
+allfold_cc_library(
+    name = "library",
+    srcs = ["library.cc"],
+    hdrs = [
+        "api.h",
+        "library.h",
+    ],
+    linkopts = ["-ldl"],
+    visibility = ["//core:above_backends"],
+)
+
+allfold_cc_library(
+    name = "plan",
+    srcs = ["plan.cc"],
+    hdrs = ["plan.h"],
+    deps = ["//core/config"],
+)
+
+cuda_library(
+    name = "kernels",
+    srcs = ["kernels.cu"],
+    hdrs = ["kernels.h"],
+)
+
+allfold_cc_test(
+    name = "library_test",
+    size = "small",
+    srcs = ["library_test.cc"],
+    data = [
+        "//core/backends/nccl/testing:libfake_nccl.so",
+        "//core/backends/nccl/testing:libold_nccl.so",
+        "//core/backends/nccl/testing:libpartial_nccl.so",
+    ],
+    deps = [
+        ":library",
+        ":plan",
+        "@allfold_cuda//:nccl_header",
+        "@allfold_tools//:gtest_main",
+    ],
+)
+
+allfold_cc_test(
+    name = "backend_test",
+    size = "medium",
+    srcs = [
+        "backend_test.cc",
+        "//core/backends/nccl/testing:fake_cuda.cc",
+        "//core/backends/nccl/testing:fake_cuda.h",
+    ],
+    data = ["//core/backends/nccl/testing:libfake_nccl.so"],
+    # The fakes come first on the linker's command line, and so replace the real functions.
+    linkopts = ["-Wl,--allow-multiple-definition"],
+    tags = ["sanitize"],
+    deps = [
+        ":kernels",
+        ":nccl",
+        "//core/bootstrap:test_ranks",
+        "//kernels/cuda",
+        "//tests/support:reference",
+        "@allfold_tools//:gtest_main",
+    ],
+)

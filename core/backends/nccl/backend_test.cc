@@ -1,0 +1,288 @@
+// The back end over a real control plane, with NCCL and CUDA faked on the host.
+#include "core/backends/nccl/backend.h"
+
+#include <dlfcn.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <latch>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "core/backends/nccl/testing/fake_cuda.h"
+#include "core/bootstrap/test_ranks.h"
+#include "tests/support/reference.h"
+
+namespace allfold::nccl {
+namespace {
+
+using bootstrap::RunTestRanks;
+using bootstrap::TestRank;
+using reference::Bytes;
+using reference::Flavour;
+using std::chrono::milliseconds;
+
+constexpr const char* kFakeNccl = "core/backends/nccl/testing/libfake_nccl.so";
+constexpr auto kFloat = reference::Type::kFloat32;
+constexpr Shape kSum = {.collective = Collective::kAllReduce, .dtype = DType::kFloat32, .count = 4};
+
+template <typename Function>
+Function* FakeNccl(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(dlopen(kFakeNccl, RTLD_NOW), name));
+}
+int Comms() { return FakeNccl<int()>("FakeNcclComms")(); }
+void SetFault(const char* where, int rank) {
+  FakeNccl<void(const char*, int)>("FakeNcclSetFault")(where, rank);
+}
+
+bool Eventually(const std::function<bool()>& condition) {
+  for (int i = 0; i < 3000 && !condition(); ++i) std::this_thread::sleep_for(milliseconds(10));
+  return condition();
+}
+
+void ExpectError(ErrorCode code, int rank, const std::string& text,
+                 const std::function<void()>& action) {
+  try {
+    action();
+    ADD_FAILURE() << "no error, instead of: " << text;
+  } catch (const Error& error) {
+    EXPECT_TRUE(error.code() == code && error.rank() == rank &&
+                std::string(error.what()).find(text) != std::string::npos)
+        << error.what() << "\ninstead of: " << text;
+  }
+}
+
+struct Rank {
+  explicit Rank(TestRank& ranks)
+      : health(ranks.health), backend(MakeBackend({settings, topology, *ranks.channel, health})) {
+    settings.workspace_size = 64 << 10;  // Below the real minimum, for speed.
+    settings.nccl_library = kFakeNccl;
+    settings.timeout = std::chrono::seconds(60);
+  }
+
+  // Runs a call out of place, at odd addresses, or in place at `own` bytes into the larger buffer.
+  Bytes Run(const Shape& shape, Algorithm algorithm, const Bytes& input, size_t output_bytes,
+            bool in_place = false, size_t own = 0) const {
+    Bytes memory(input.size() + output_bytes + 8, 0xAB);
+    uint8_t* from = memory.data() + 4;
+    uint8_t* to = in_place ? from + own : from + input.size();
+    std::ranges::copy(input, from);
+    backend->Run({.shape = shape, .input = from, .output = to}, algorithm);
+    EXPECT_EQ(memory.back(), 0xAB);
+    return {to, to + output_bytes};
+  }
+
+  // A call that must fail, as Run throws or later, and leave NaN.
+  void ExpectFailure(ErrorCode code, int rank, const std::string& text, Shape shape = kSum) const {
+    Bytes data(shape.count * sizeof(float));
+    ExpectError(code, rank, text, [&] {
+      backend->Run({.shape = shape, .input = data.data(), .output = data.data()},
+                   Algorithm::kDelegated);
+      health.Check();
+    });
+    EXPECT_EQ(data, Bytes(data.size(), 0xFF));
+  }
+
+  void Capture() const { backend->Run({.shape = {}, .captured = true}, Algorithm::kDelegated); }
+
+  Settings settings;
+  Topology topology;
+  Health& health;
+  std::unique_ptr<Backend> backend;
+};
+
+class NcclBackend : public ::testing::Test {
+  void TearDown() override {
+    for (const char* where : {"connect", "reduce", "async"}) SetFault(where, -1);
+    EXPECT_TRUE(Eventually([] { return Comms() == 0 && fake::LiveCudaObjects() == 0; }));
+  }
+};
+
+Bytes Slice(const Bytes& bytes, size_t offset, size_t size) {
+  return {bytes.data() + offset, bytes.data() + offset + size};
+}
+
+void CheckReductions(int world, size_t count, Algorithm algorithm) {
+  const bool ordered = algorithm == Algorithm::kOrdered;
+  const auto inputs = reference::GenerateAll(
+      kFloat, count, ordered ? Flavour::kCancelling : Flavour::kExact, count, world);
+  const Bytes sum = reference::Reduce(inputs, kFloat, reference::Op::kSum);
+  const size_t part = count / world * sizeof(float);
+  RunTestRanks(world, [&](TestRank& test) {
+    Rank rank(test);
+    rank.settings.deterministic = ordered;
+    rank.backend->Start();
+    for (const bool in_place : {false, true}) {
+      Shape shape = kSum;
+      shape.count = count;
+      EXPECT_TRUE(rank.Run(shape, algorithm, inputs[test.rank], sum.size(), in_place) == sum);
+      shape = {Collective::kReduceScatter, DType::kFloat32, ReduceOp::kSum, 0, count / world};
+      EXPECT_TRUE(rank.Run(shape, algorithm, inputs[test.rank], part, in_place, test.rank * part) ==
+                  Slice(sum, test.rank * part, part));
+    }
+  });
+}
+
+TEST_F(NcclBackend, ReducesInRankOrderAcrossChunks) {
+  CheckReductions(1, 17001, Algorithm::kOrdered);
+  CheckReductions(3, 2, Algorithm::kOrdered);
+  CheckReductions(3, 16386, Algorithm::kOrdered);  // A full chunk, then a gathered one.
+  CheckReductions(5, 20627, Algorithm::kOrdered);  // A full chunk, then uneven shards.
+}
+
+TEST_F(NcclBackend, DelegatesReductions) { CheckReductions(4, 1003, Algorithm::kDelegated); }
+
+TEST_F(NcclBackend, MovesDataAndNormalises) {
+  static constexpr int kWorld = 3;
+  const auto inputs = reference::GenerateAll(kFloat, 33000, Flavour::kOrdinary, 7, kWorld);
+  RunTestRanks(kWorld, [&](TestRank& test) {
+    Rank rank(test);
+    rank.backend->Start();
+    const Bytes& own = inputs[test.rank];
+    // Rows for each rank: one, one tile, several tiles, a last lone row, and longer than a slot.
+    for (const auto& [rows, row] :
+         {std::pair<size_t, size_t>{1, 7}, {5, 3}, {700, 61}, {3, 9000}, {2, 21841}}) {
+      Bytes expected;
+      for (size_t i = 0; i < rows * kWorld; ++i) {
+        const Bytes piece = Slice(inputs[i % kWorld], (test.rank * rows + i / kWorld) * row, row);
+        expected.insert(expected.end(), piece.begin(), piece.end());
+      }
+      const size_t bytes = expected.size();
+      EXPECT_TRUE(
+          rank.Run({.collective = Collective::kAllToAllTranspose, .count = bytes, .columns = row},
+                   Algorithm::kDelegated, Slice(own, 0, bytes), bytes) == expected)
+          << rows << " rows of " << row;
+    }
+
+    const Shape broadcast = {Collective::kBroadcast, DType::kFloat32, ReduceOp::kSum, 2, 5};
+    EXPECT_EQ(rank.Run(broadcast, Algorithm::kDelegated, test.rank == 2 ? own : Bytes(), 20),
+              Slice(inputs[2], 0, 20));
+    const Shape gather = {Collective::kAllGather, DType::kFloat32, ReduceOp::kSum, 0, 5};
+    const Bytes gathered = rank.Run(gather, Algorithm::kDelegated, own, 60);
+    std::vector<Bytes> heads;
+    for (size_t peer = 0; peer < kWorld; ++peer) {
+      EXPECT_EQ(Slice(gathered, peer * 20, 20), Slice(inputs[peer], 0, 20));
+      heads.push_back(Slice(inputs[peer], 0, 120));
+    }
+
+    Bytes data = heads[test.rank];
+    Bytes residual = Slice(own, 400, 120);
+    const Bytes weight = Slice(own, 800, 40);
+    const reference::Normed expected = reference::AddRmsNorm(
+        reference::Reduce(heads, kFloat, reference::Op::kSum), residual, weight, kFloat, 0.5F);
+    rank.backend->Run({{Collective::kAllReduceRmsNorm, DType::kFloat32, ReduceOp::kSum, 0, 30, 10},
+                       data.data(),
+                       data.data(),
+                       residual.data(),
+                       weight.data(),
+                       residual.data(),
+                       0.5F},
+                      Algorithm::kOrdered);
+    EXPECT_EQ(data, expected.output);
+    EXPECT_EQ(residual, expected.residual);
+  });
+}
+
+TEST_F(NcclBackend, NamesTheLateRank) {
+  RunTestRanks(3, [&](TestRank& test) {
+    Rank rank(test);
+    if (test.rank == 2) rank.settings.timeout = std::chrono::seconds(2);
+    rank.backend->Start();
+    if (test.rank == 1) {
+      EXPECT_TRUE(Eventually([&] { return test.health.failed(); }));
+    } else {
+      rank.ExpectFailure(ErrorCode::kTimeout, 1, "rank 1 did not arrive");
+    }
+  });
+}
+
+TEST_F(NcclBackend, CatchesAMismatchWhenAsked) {
+  RunTestRanks(2, [&](TestRank& test) {
+    Rank rank(test);
+    rank.settings.nccl_check_calls = true;
+    rank.backend->Start();
+    rank.Run(kSum, Algorithm::kDelegated, Bytes(16), 16);
+    test.channel->Barrier("the matching call");
+    Shape shape = kSum;
+    shape.count += test.rank;
+    Bytes data(20);
+    EXPECT_THROW(rank.backend->Run({shape, data.data(), data.data()}, Algorithm::kDelegated),
+                 Error);
+    EXPECT_EQ(test.health.Fail({ErrorCode::kInternal, ""}).code(), ErrorCode::kMismatch);
+    EXPECT_EQ(data[0], 0xFF);
+  });
+}
+
+TEST_F(NcclBackend, ReportsNcclsOwnTextAndReleasesThePeer) {
+  for (const std::string where : {"reduce", "async"}) {
+    std::latch started(2);
+    RunTestRanks(2, [&](TestRank& test) {
+      Rank rank(test);
+      rank.backend->Start();
+      started.arrive_and_wait();
+      SetFault(where.c_str(), 1);
+      if (where == "async" && test.rank == 0) {
+        EXPECT_TRUE(Eventually([&] { return test.health.failed(); }));
+      } else {
+        rank.ExpectFailure(ErrorCode::kNccl, 1, "a remote error; NCCL says: the cable is cut");
+      }
+    });
+    SetFault(where.c_str(), -1);
+  }
+}
+
+TEST_F(NcclBackend, GivesUpAStuckStart) {
+  SetFault("connect", 1);
+  RunTestRanks(2, [&](TestRank& test) {
+    Rank rank(test);
+    rank.settings.timeout = milliseconds(test.rank == 0 ? 200 : 60000);
+    EXPECT_THROW(rank.backend->Start(), Error);
+    EXPECT_EQ(test.health.Fail({ErrorCode::kInternal, ""}).code(), ErrorCode::kTimeout);
+  });
+  RunTestRanks(2, [&](TestRank& test) {
+    Rank rank(test);
+    if (test.rank == 0) rank.settings.interrupted = [] { return true; };
+    ExpectError(ErrorCode::kAborted, 0, "interrupted", [&] { rank.backend->Start(); });
+  });
+}
+
+TEST_F(NcclBackend, StopsOnlyWithoutGraphsAndRestarts) {
+  RunTestRanks(2, [&](TestRank& test) {
+    Rank rank(test);
+    rank.backend->Start();
+    rank.Capture();
+    if (test.rank == 0) fake::DestroyGraph();
+    ExpectError(ErrorCode::kInvalidState, 1, "graph", [&] { rank.backend->Stop(); });
+    fake::DestroyGraph();
+    rank.backend->Stop();
+    test.channel->Barrier("stopped");
+    EXPECT_EQ(Comms() + fake::LiveCudaObjects(), 0);
+    test.channel->Barrier("counted");
+    rank.backend->Start();
+    EXPECT_EQ(rank.Run(kSum, Algorithm::kDelegated, Bytes(16), 16), Bytes(16));
+  });
+}
+
+TEST_F(NcclBackend, AGraphKeepsAFreedBackEndsMemory) {
+  for (const bool failed : {false, true}) {
+    RunTestRanks(1, [&](TestRank& test) {
+      Rank rank(test);
+      rank.backend->Start();
+      rank.Capture();
+      const int live = fake::LiveCudaObjects();
+      if (failed) test.health.Fail({ErrorCode::kAborted, "aborted"});
+      rank.backend.reset();
+      std::this_thread::sleep_for(milliseconds(250));
+      EXPECT_EQ(Comms(), 1);
+      EXPECT_EQ(fake::LiveCudaObjects(), live);
+      fake::DestroyGraph();
+    });
+    ASSERT_TRUE(Eventually([] { return fake::LiveCudaObjects() == 0; }));
+  }
+}
+
+}  // namespace
+}  // namespace allfold::nccl

@@ -1,0 +1,162 @@
+#include "core/backends/nccl/collectives.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/backends/nccl/kernels.h"
+#include "core/backends/nccl/plan.h"
+#include "core/device/runtime.h"
+#include "kernels/cuda/local.h"
+
+namespace allfold::nccl {
+namespace {
+
+// While all ranks' inputs together are this small, a second round trip costs more than the bytes.
+constexpr uint64_t kMaxGatheredBytes = uint64_t{512} << 10;
+
+// A call in place is safe throughout: a step writes only bytes that earlier steps have sent.
+class Steps {
+ public:
+  Steps(Link& link, std::span<std::byte> scratch, const Call& call)
+      : link_(link),
+        shape_(call.shape),
+        stream_(device::AsStream(call.stream)),
+        input_(static_cast<const std::byte*>(call.input)),
+        output_(static_cast<std::byte*>(call.output)),
+        bytes_(shape_.count * SizeOf(shape_.dtype)),
+        scratch_(scratch.data()),
+        slot_(SlotBytes(scratch.size(), link.size())) {}
+
+  void OrderedAllReduce() {
+    const uint64_t capacity = slot_ * link_.size();
+    for (uint64_t done = 0; done < bytes_; done += capacity) {
+      const uint64_t chunk = std::min(capacity, bytes_ - done);
+      if (chunk * link_.size() <= std::min(capacity, kMaxGatheredBytes)) {
+        link_.AllGather(input_ + done, scratch_, chunk, stream_);
+        Reduce(chunk, chunk, output_ + done);
+      } else {
+        ReduceByShards(input_ + done, chunk, output_ + done);
+      }
+    }
+  }
+
+  void OrderedReduceScatter() {
+    for (uint64_t done = 0; done < bytes_; done += slot_) {
+      const uint64_t chunk = std::min(slot_, bytes_ - done);
+      AllToAll(input_ + done, bytes_, chunk, scratch_, slot_);
+      Reduce(slot_, chunk, output_ + done);
+    }
+  }
+
+  void Transpose() {
+    const uint64_t row = shape_.columns * SizeOf(shape_.dtype);
+    const uint64_t block = bytes_ / link_.size();
+    const uint64_t tile = std::max<uint64_t>(slot_ / row, 1) * row;
+    for (uint64_t done = 0; done < block; done += tile) {
+      const uint64_t chunk = std::min(tile, block - done);
+      std::byte* output = output_ + done * link_.size();
+      if (chunk == row) {  // A single row, however long, can arrive where it belongs.
+        AllToAll(input_ + done, block, row, output, row);
+        continue;
+      }
+      AllToAll(input_ + done, block, chunk, scratch_, slot_);
+      device::Check(
+          LaunchJoinColumns(scratch_, slot_, link_.size(), chunk / row, row, output, stream_),
+          "launching the transpose");
+    }
+  }
+
+ private:
+  void AllToAll(const std::byte* from, uint64_t from_stride, uint64_t bytes, std::byte* to,
+                uint64_t to_stride) {
+    link_.Exchange(
+        [&](int peer) {
+          return Transfer{from + peer * from_stride, bytes, to + peer * to_stride, bytes};
+        },
+        stream_);
+  }
+
+  void ReduceByShards(const std::byte* input, uint64_t bytes, std::byte* output) {
+    const Shard own = ShardOf(bytes, link_.size(), link_.rank());
+    link_.Exchange(
+        [&](int peer) {
+          const Shard theirs = ShardOf(bytes, link_.size(), peer);
+          return Transfer{input + theirs.offset, theirs.bytes, scratch_ + peer * slot_, own.bytes};
+        },
+        stream_);
+    if (own.bytes > 0) Reduce(slot_, own.bytes, output + own.offset);
+    if (link_.size() == 1) return;
+    link_.Exchange(
+        [&](int peer) {
+          if (peer == link_.rank()) return Transfer{};
+          const Shard theirs = ShardOf(bytes, link_.size(), peer);
+          return Transfer{output + own.offset, own.bytes, output + theirs.offset, theirs.bytes};
+        },
+        stream_);
+  }
+
+  void Reduce(uint64_t stride, uint64_t bytes, std::byte* output) {
+    device::Check(
+        gpu::LaunchReduceParts(scratch_, stride, link_.size(), bytes / SizeOf(shape_.dtype),
+                               shape_.dtype, shape_.op, output, stream_),
+        "launching the ordered reduction");
+  }
+
+  Link& link_;
+  const Shape& shape_;
+  cudaStream_t stream_;
+  const std::byte* input_;
+  std::byte* output_;
+  uint64_t bytes_;  // Of shape_.count elements.
+  std::byte* scratch_;
+  uint64_t slot_;
+};
+
+}  // namespace
+
+void Enqueue(Link& link, std::span<std::byte> scratch, const Call& call, Algorithm algorithm) {
+  const Shape& shape = call.shape;
+  const uint64_t bytes = shape.count * SizeOf(shape.dtype);
+  const bool ordered = algorithm == Algorithm::kOrdered;
+  cudaStream_t stream = device::AsStream(call.stream);
+  Steps steps(link, scratch, call);
+
+  switch (bytes == 0 ? Collective::kBarrier : shape.collective) {
+    case Collective::kBarrier:
+      link.AllReduce(scratch.data(), scratch.data(), {.count = 1}, stream);
+      break;
+    case Collective::kAllReduce:
+    case Collective::kAllReduceRmsNorm:
+      if (ordered) {
+        steps.OrderedAllReduce();
+      } else {
+        link.AllReduce(call.input, call.output, shape, stream);
+      }
+      if (shape.collective == Collective::kAllReduce) break;
+      device::Check(gpu::LaunchAddRmsNorm(call.output, call.residual, call.weight,
+                                          shape.count / shape.columns,
+                                          static_cast<uint32_t>(shape.columns), shape.dtype,
+                                          call.epsilon, call.output, call.residual_output, stream),
+                    "launching the RMSNorm");
+      break;
+    case Collective::kReduceScatter:
+      if (ordered) {
+        steps.OrderedReduceScatter();
+      } else {
+        link.ReduceScatter(call.input, call.output, shape, stream);
+      }
+      break;
+    case Collective::kAllGather:
+      link.AllGather(call.input, call.output, bytes, stream);
+      break;
+    case Collective::kBroadcast:
+      link.Broadcast(link.rank() == shape.root ? call.input : call.output, call.output, bytes,
+                     shape.root, stream);
+      break;
+    case Collective::kAllToAllTranspose:
+      steps.Transpose();
+      break;
+  }
+}
+
+}  // namespace allfold::nccl

@@ -1,0 +1,19 @@
+// The seven collectives in terms of NCCL's.
+#ifndef ALLFOLD_CORE_BACKENDS_NCCL_COLLECTIVES_H_
+#define ALLFOLD_CORE_BACKENDS_NCCL_COLLECTIVES_H_
+
+#include <cstddef>
+#include <span>
+
+#include "core/backends/nccl/link.h"
+#include "core/call/call.h"
+
+namespace allfold::nccl {
+
+// Puts a call on its stream. With kOrdered, NCCL only moves bytes. `scratch` is device memory, of
+// one size on all ranks, that no other call uses at the same time.
+void Enqueue(Link& link, std::span<std::byte> scratch, const Call& call, Algorithm algorithm);
+
+}  // namespace allfold::nccl
+
+#endif  // ALLFOLD_CORE_BACKENDS_NCCL_COLLECTIVES_H_

@@ -1,0 +1,217 @@
+#include "core/backends/nccl/session.h"
+
+#include <array>
+#include <exception>
+#include <string>
+
+#include "core/backends/nccl/collectives.h"
+#include "core/backends/nccl/exit.h"
+#include "core/backends/nccl/kernels.h"
+#include "core/backends/nccl/plan.h"
+#include "core/device/runtime.h"
+#include "kernels/cuda/local.h"
+
+namespace allfold::nccl {
+namespace {
+
+using std::chrono::milliseconds;
+using std::this_thread::sleep_for;
+
+constexpr milliseconds kTick(20);
+// An aborted kernel hands its peers garbage as if it were data. They get this long to hear of the
+// failure first, so that they poison what they make of it.
+constexpr milliseconds kNotice(100);
+// NCCL's error is often the echo of a dead peer, whom the control plane gets this long to name.
+constexpr milliseconds kGrace(300);
+constexpr milliseconds kSurveyPatience(500);
+constexpr int kExitTicks = 50;  // For work to finish once the process is exiting.
+
+}  // namespace
+
+std::shared_ptr<Session> Session::Open(const BackendContext& context, const Library& library,
+                                       const UniqueId& id) {
+  auto session = std::make_shared<Session>(context, library);
+  ExitGuard::Install(/*nccl_has_started=*/false);
+  // The watchdog joins the connector only after Release, so after the assignment below.
+  std::thread([session, guard = std::make_unique<ExitGuard>()] { session->Watch(); }).detach();
+  try {
+    session->connector_ = std::thread(&Session::Connect, session.get(), id);
+  } catch (const std::exception& error) {
+    session->Report({ErrorCode::kSystem, std::string("cannot start a thread: ") + error.what()});
+    session->connected_ = true;
+  }
+  return session;
+}
+
+Session::Session(const BackendContext& context, const Library& library)
+    : timeout_(context.settings.timeout),
+      deterministic_(context.settings.deterministic),
+      link_(library, context.channel.rank(), context.channel.size()),
+      owner_(context) {
+  device::Check(cudaGetDevice(&device_), "finding the current device");
+  void* memory = nullptr;
+  device::Check(cudaMalloc(&memory, context.settings.workspace_size),
+                "allocating the NCCL route's workspace");
+  memory_.reset(static_cast<std::byte*>(memory));
+  scratch_ = {memory_.get(), context.settings.workspace_size};
+  cudaStream_t stream = nullptr;
+  device::Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+  stream_.reset(stream);
+  tracker_ = std::make_unique<Tracker>(stream);
+  subscription_.emplace(context.health, [this](const Error&) { Fail(); });
+}
+
+void Session::Run(const Call& call, Algorithm algorithm, const std::function<void()>& check) {
+  tracker_->Begin(call);
+  if (call.captured) ++host_steps_;
+  try {
+    if (check) check();
+    Enqueue(link_, scratch_, call, algorithm);
+    device::Check(tracker_->End(call, link_.size()), "launching a collective");
+  } catch (const Error& error) {
+    Report(error);
+    (void)tracker_->End(call, link_.size());
+    throw;
+  }
+  if (call.captured) ++host_steps_;
+}
+
+void Session::Release() {
+  subscription_.reset();
+  const std::scoped_lock lock(owner_mutex_);
+  owner_.reset();
+  released_ = true;
+}
+
+void Session::Connect(const UniqueId& id) {
+  try {
+    device::Check(cudaSetDevice(device_), "selecting the CUDA device");
+    const device::RelaxedCapture relaxed;
+    device::Check(gpu::LoadKernels(), "loading kernels");
+    device::Check(LoadOwnKernels(), "loading kernels");
+    link_.Connect(id);
+    const uint64_t half = SlotBytes(scratch_.size(), 2);
+    for (const Shape& shape : WarmUpShapes(link_.size(), half, !deterministic_)) {
+      Run({.shape = shape,
+           .input = scratch_.data(),
+           .output = scratch_.data() + half,
+           .stream = reinterpret_cast<uintptr_t>(stream_.get())},
+          Algorithm::kDelegated, nullptr);
+      // The next call may block in NCCL, which old versions cannot abort, so leave no kernel then.
+      while (!tracker_->Idle() && !tracker_->failed()) sleep_for(milliseconds(1));
+    }
+  } catch (const Error& error) {
+    Report(error);
+  } catch (const std::exception& error) {
+    Report({ErrorCode::kInternal, std::string("starting NCCL failed: ") + error.what()});
+  }
+  ExitGuard::Install(/*nccl_has_started=*/true);
+  ++host_steps_;
+  connected_ = true;
+}
+
+void Session::Watch() {
+  (void)cudaSetDevice(device_);
+  const device::RelaxedCapture relaxed;
+  try {
+    WatchUntilOver();
+  } catch (const std::exception&) {
+    Fail();  // No memory for a message.
+  }
+  if (tracker_->failed()) {
+    Abort();
+  } else {
+    link_.Destroy();
+  }
+  if (connector_.joinable()) connector_.join();
+  tracker_->WaitForEagerCalls();
+  tracker_.reset();
+  stream_.reset();
+  memory_.reset();
+  closed_ = true;
+}
+
+// Returns on a failure, or when nothing can use the session any more.
+void Session::WatchUntilOver() {
+  std::array<uint64_t, 3> seen{};
+  Clock::time_point since = Clock::now();
+  int exit_ticks = 0;
+  for (; !tracker_->failed() && !(Unused() && tracker_->Idle()); sleep_for(kTick)) {
+    if (ExitGuard::Exiting()) {
+      if (connected_ && tracker_->Idle()) ExitGuard::Park();
+      if (++exit_ticks == kExitTicks) Fail();
+    }
+
+    const uint64_t finished = tracker_->finished();
+    const uint64_t started = tracker_->started();
+    const uint64_t steps = host_steps_;
+    {
+      const std::scoped_lock lock(owner_mutex_);
+      if (owner_) owner_->channel.SetProgress(started);
+    }
+    const std::array now = {started, finished, steps};
+    const bool waiting = started != finished || steps % 2 != 0;
+    if (!waiting || now != seen) {
+      seen = now;
+      since = Clock::now();
+    } else if (Clock::now() - since >= timeout_) {
+      ReportStall();
+    }
+
+    // A peer that has finished may close its connections, which matters only to a waiting call.
+    if (!waiting || !connected_) continue;
+    if (const std::optional<Error> error = link_.AsyncError()) Report(*error);
+  }
+}
+
+// Kernels are released at once. Freeing comes later: replays and callers may still be in NCCL.
+void Session::Abort() {
+  sleep_for(kNotice);
+  while (!connected_ && !link_.CanAbortCall()) sleep_for(kTick);
+  link_.BeginAbort();
+  do {
+    sleep_for(kTick);
+    if (connected_ && ExitGuard::Exiting()) ExitGuard::Park();
+  } while (!Unused());
+  link_.EndAbort();
+}
+
+bool Session::Unused() const { return released_ && connected_ && !tracker_->HasGraphs(); }
+
+void Session::ReportStall() {
+  const int rank = link_.rank();
+  int late = kNoRank;
+  {
+    const std::scoped_lock lock(owner_mutex_);
+    if (owner_) late = FindLateRank(owner_->channel.Survey(kSurveyPatience), rank);
+  }
+  if (late != kNoRank) {
+    Report(TimeoutError(rank, late, timeout_));
+  } else if (connected_) {
+    Report({ErrorCode::kTimeout,
+            "every rank began an NCCL call, but it did not finish on rank " + std::to_string(rank) +
+                " within the timeout; set ALLFOLD_NCCL_CHECK_CALLS=1 to see if their calls differ, "
+                "or NCCL_DEBUG=INFO to examine the network"});
+  } else {
+    Report({ErrorCode::kTimeout,
+            "NCCL did not start on rank " + std::to_string(rank) +
+                " within the timeout; raise it, or set NCCL_DEBUG=INFO to examine the network"});
+  }
+}
+
+void Session::Report(const Error& error) {
+  const Clock::time_point deadline = Clock::now() + kGrace;
+  while (error.code() == ErrorCode::kNccl && !tracker_->failed() && Clock::now() < deadline) {
+    sleep_for(kTick);
+  }
+  const std::scoped_lock lock(owner_mutex_);
+  if (owner_) owner_->health.Fail(error);
+  Fail();
+}
+
+void Session::Fail() {
+  link_.Refuse();
+  tracker_->Fail();
+}
+
+}  // namespace allfold::nccl

@@ -1,0 +1,81 @@
+// All that the NCCL back end holds between a Start and a Stop, and the two threads that serve it.
+//
+// Connecting, aborting and freeing may each wait for a peer, a graph or the device, so none runs on
+// a caller's thread. One thread connects and ends. The other, the watchdog, turns a stall or NCCL's
+// error into a failure, aborts NCCL after any failure, and frees the session when its owner, its
+// work and its graphs are gone.
+#ifndef ALLFOLD_CORE_BACKENDS_NCCL_SESSION_H_
+#define ALLFOLD_CORE_BACKENDS_NCCL_SESSION_H_
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <thread>
+
+#include "core/backends/backend.h"
+#include "core/backends/nccl/library.h"
+#include "core/backends/nccl/link.h"
+#include "core/backends/nccl/tracker.h"
+
+namespace allfold::nccl {
+
+class Session {
+ public:
+  // Allocates on the current device and starts connecting. The caller must call Release.
+  static std::shared_ptr<Session> Open(const BackendContext& context, const Library& library,
+                                       const UniqueId& id);
+  Session(const BackendContext& context, const Library& library);
+
+  // Whether connecting has ended, in success or in a failure of Health.
+  bool connected() const { return connected_; }
+
+  // Enqueues a call, unless `check` throws. Any error after the call has begun fails Health.
+  void Run(const Call& call, Algorithm algorithm, const std::function<void()>& check);
+  Tracker& tracker() { return *tracker_; }
+
+  // Ends all use of the context. Afterwards only closed() may be called.
+  void Release();
+  bool closed() const { return closed_; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void Connect(const UniqueId& id);
+  void Watch();
+  void WatchUntilOver();
+  void Abort();
+  bool Unused() const;
+  void ReportStall();
+  void Report(const Error& error);
+  void Fail();
+
+  const std::chrono::nanoseconds timeout_;
+  const bool deterministic_;
+  int device_ = 0;
+  Link link_;
+  Owned<std::byte, cudaFree> memory_;
+  std::span<std::byte> scratch_;
+  Owned<CUstream_st, cudaStreamDestroy> stream_;  // For connecting.
+  std::unique_ptr<Tracker> tracker_;
+
+  std::mutex owner_mutex_;
+  std::optional<BackendContext> owner_;
+  std::optional<Health::Subscription> subscription_;
+
+  // Odd while a thread is in NCCL with no work on the device to show for it.
+  std::atomic<uint64_t> host_steps_ = 1;
+  std::atomic<bool> connected_ = false;
+  std::atomic<bool> released_ = false;
+  std::atomic<bool> closed_ = false;
+  std::thread connector_;
+};
+
+}  // namespace allfold::nccl
+
+#endif  // ALLFOLD_CORE_BACKENDS_NCCL_SESSION_H_

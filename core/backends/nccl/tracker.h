@@ -1,0 +1,75 @@
+// Follows calls on the device. A small kernel before and after each counts it in host memory, so
+// that graph replays are seen too, and so that looking needs no CUDA call: any such call can be
+// held up by a thread that waits for the very kernel that has stalled.
+#ifndef ALLFOLD_CORE_BACKENDS_NCCL_TRACKER_H_
+#define ALLFOLD_CORE_BACKENDS_NCCL_TRACKER_H_
+
+#include <cuda_runtime_api.h>
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "core/call/call.h"
+
+namespace allfold::nccl {
+
+template <auto kRelease>
+struct Releaser {
+  void operator()(auto* handle) const { (void)kRelease(handle); }
+};
+
+// Owns a CUDA handle that `kRelease` gives back.
+template <typename T, auto kRelease>
+using Owned = std::unique_ptr<T, Releaser<kRelease>>;
+
+// Must outlive the work and the graphs that it tracks. Its destructor waits for the device.
+class Tracker {
+ public:
+  // Later work on `stream`, or after it, may be tracked.
+  explicit Tracker(cudaStream_t stream);
+
+  // These bracket a call's work. End fills float outputs with NaN if Fail has come by then.
+  void Begin(const Call& call);
+  cudaError_t End(const Call& call, int world_size);
+
+  void OrderBefore(cudaStream_t stream);
+  void WaitForEagerCalls();
+
+  // The rest are thread-safe and make no CUDA call.
+  void Fail() { page_->failed = 1; }
+  bool failed() const { return page_->failed != 0; }
+  uint64_t started() const { return page_->counts[kStarted]; }
+  uint64_t finished() const { return page_->counts[kEagerDone] + page_->counts[kReplayedDone]; }
+  bool HasGraphs() const { return graphs_ > 0; }
+  // No eager call is on a stream, and no replayed one is running.
+  bool Idle() const;
+
+ private:
+  enum Counter : uint8_t { kStarted, kEagerDone, kReplayedDone, kCounters };
+
+  // Our own memory, pinned, and not cudaHostAlloc's: that may be unmapped during exit, while
+  // threads still use it. It shares no page, of any size, with other memory.
+  struct alignas(65536) Page {
+    std::atomic<uint32_t> failed;
+    std::array<std::atomic<uint64_t>, kCounters> counts;
+  };
+
+  void PinGraph(cudaStream_t stream);
+  cudaError_t Count(Counter counter, cudaStream_t stream);
+
+  std::unique_ptr<Page> page_ = std::make_unique<Page>();
+  Owned<void, cudaHostUnregister> pinned_;
+  Page* device_page_ = nullptr;
+  Owned<uint64_t, cudaFree> counts_;
+  Owned<CUevent_st, cudaEventDestroy> last_eager_;
+  std::atomic<uint64_t> eager_calls_ = 0;
+  std::atomic<int> graphs_ = 0;
+  std::optional<uint64_t> last_capture_;
+};
+
+}  // namespace allfold::nccl
+
+#endif  // ALLFOLD_CORE_BACKENDS_NCCL_TRACKER_H_

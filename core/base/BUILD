@@ -1,0 +1,45 @@
+load("//bazel:cc.bzl", "allfold_cc_library")
+
+package(default_visibility = ["//core:above_base"])
+
+allfold_cc_library(
+    name = "base",
+    srcs = [
+        "error.cc",
+        "health.cc",
+    ],
+    hdrs = [
+        "error.h",
+        "health.h",
+        "log.h",
+    ],
+    deps = [":parse"],
+)
+
+allfold_cc_library(
+    name = "parse",
+    srcs = ["parse.cc"],
+    hdrs = ["parse.h"],
+    visibility = [
+        "//bench:__subpackages__",
+        "//cli:__subpackages__",
+        "//core:above_base",
+    ],
+)
+
+allfold_cc_library(
+    name = "trace",
+    srcs = ["trace.cc"],
+    hdrs = ["trace.h"],
+    deps = ["@allfold_cuda//:headers"],
+)
+
+allfold_cc_library(
+    name = "test_errors",
+    testonly = True,
+    hdrs = ["test_errors.h"],
+    deps = [
+        ":base",
+        "@allfold_tools//:gtest",
+    ],
+)

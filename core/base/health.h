@@ -1,0 +1,55 @@
+// Whether a communicator has failed, and why. Shared by its control plane and its back ends.
+#ifndef ALLFOLD_CORE_BASE_HEALTH_H_
+#define ALLFOLD_CORE_BASE_HEALTH_H_
+
+#include <atomic>
+#include <functional>
+#include <list>
+#include <mutex>
+#include <optional>
+
+#include "core/base/error.h"
+
+namespace allfold {
+
+// Thread-safe.
+class Health {
+ public:
+  using Listener = std::function<void(const Error&)>;
+
+  // Calls a listener once, on the thread that fails the communicator, or at once if it has failed.
+  // A listener is quick and does not call Fail. None runs after its subscription is destroyed.
+  class Subscription {
+   public:
+    Subscription(Health& health, Listener listener);
+    Subscription(const Subscription&) = delete;
+    Subscription& operator=(const Subscription&) = delete;
+    ~Subscription();
+
+   private:
+    Health& health_;
+    std::list<Listener>::iterator position_;
+  };
+
+  bool failed() const { return failed_.load(std::memory_order_acquire); }
+
+  // Records `cause` unless there is an earlier one, and returns the first.
+  const Error& Fail(const Error& cause);
+
+  // Throws the first cause, if there is one.
+  void Check() const {
+    if (failed()) ThrowCause();
+  }
+
+ private:
+  [[noreturn]] void ThrowCause() const;
+
+  std::mutex mutex_;
+  std::atomic<bool> failed_ = false;
+  std::optional<Error> cause_;  // Never changes once failed_ is set.
+  std::list<Listener> listeners_;
+};
+
+}  // namespace allfold
+
+#endif  // ALLFOLD_CORE_BASE_HEALTH_H_

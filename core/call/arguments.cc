@@ -1,0 +1,143 @@
+#include "core/call/arguments.h"
+
+#include <cmath>
+#include <string>
+
+#include "core/base/error.h"
+
+namespace allfold {
+namespace {
+
+constexpr uint64_t kByteLimit = uint64_t{1} << 48;
+
+[[noreturn]] void Refuse(const std::string& message) {
+  throw Error(ErrorCode::kInvalidArgument, message);
+}
+
+// The written buffers come last.
+Extents ExtentsOf(const Call& call, int world_size) {
+  Extents extents;
+  extents.count = 0;
+  const auto add = [&](const Extent& extent) { extents.items[extents.count++] = extent; };
+  const uint64_t size = OutputBytes(call.shape, world_size);
+  if (size == 0) return extents;
+  add({"input", call.input, InputBytes(call.shape, world_size), false});
+  if (call.shape.collective == Collective::kAllReduceRmsNorm) {
+    add({"residual", call.residual, size, false});
+    add({"weight", call.weight, call.shape.columns * SizeOf(call.shape.dtype), false});
+    add({"residual_output", call.residual_output, size, true});
+  }
+  add({"output", call.output, size, true});
+  return extents;
+}
+
+// Whether the call works in place on this pair of its extents.
+bool IsInPlace(const Call& call, int rank, const Extents& extents, size_t first, size_t second) {
+  const Extent& source = extents.items[first];
+  const Extent& target = extents.items[second];
+  switch (call.shape.collective) {
+    case Collective::kAllGather:
+      return source.begin() == target.begin() + rank * source.size;
+    case Collective::kReduceScatter:
+      return target.begin() == source.begin() + rank * target.size;
+    case Collective::kAllToAllTranspose:
+      return false;
+    case Collective::kAllReduceRmsNorm:  // Input and output, or the two residuals.
+      return source.data == target.data && first <= 1 && first + second == 4;
+    default:
+      return source.data == target.data;
+  }
+}
+
+const char* OverlapRule(Collective collective) {
+  switch (collective) {
+    case Collective::kAllGather:
+      return "input must be apart from output, or exactly this rank's part of it";
+    case Collective::kReduceScatter:
+      return "output must be apart from input, or exactly this rank's part of it";
+    case Collective::kAllToAllTranspose:
+      return "the transpose does not work in place";
+    case Collective::kAllReduceRmsNorm:
+      return "only output may equal input, and residual_output may equal residual";
+    default:
+      return "they must be equal or apart";
+  }
+}
+
+}  // namespace
+
+void CheckRank(const char* name, int rank, int world_size) {
+  if (rank >= 0 && rank < world_size) return;
+  Refuse(std::string(name) + " " + std::to_string(rank) + " is out of range; the ranks are 0 to " +
+         std::to_string(world_size - 1));
+}
+
+Shape MatrixShape(Collective collective, DType dtype, uint64_t rows, uint64_t columns,
+                  int world_size) {
+  Shape shape = {.collective = collective, .dtype = dtype, .columns = columns};
+  if (collective == Collective::kAllToAllTranspose && rows % world_size != 0) {
+    Refuse("rows is " + std::to_string(rows) + ", which the world size, " +
+           std::to_string(world_size) + ", does not divide");
+  }
+  if (collective == Collective::kAllReduceRmsNorm && (columns == 0 || columns > kMaxHiddenSize)) {
+    Refuse("hidden_size is " + std::to_string(columns) + "; it must be from 1 to " +
+           std::to_string(kMaxHiddenSize));
+  }
+  if (__builtin_mul_overflow(rows, columns, &shape.count)) {
+    Refuse("the count of " + std::to_string(rows) + " rows of " + std::to_string(columns) +
+           " elements overflows");
+  }
+  return shape;
+}
+
+void CheckShape(const Shape& shape, int world_size) {
+  const bool in_parts =
+      shape.collective == Collective::kAllGather || shape.collective == Collective::kReduceScatter;
+  uint64_t bytes = 0;
+  if (__builtin_mul_overflow(shape.count, SizeOf(shape.dtype) * (in_parts ? world_size : 1),
+                             &bytes) ||
+      bytes >= kByteLimit) {
+    Refuse("count " + std::to_string(shape.count) +
+           " overflows the largest buffer, which is below 2^48 bytes");
+  }
+  CheckRank("root", shape.root, world_size);
+  if (shape.collective == Collective::kAllReduceRmsNorm && !Is<kActivation>(shape.dtype)) {
+    Refuse("the fused norm's dtype must be float16, bfloat16 or float32");
+  }
+}
+
+void CheckExtent(const Extent& extent) {
+  if (extent.data == nullptr) Refuse(std::string(extent.name) + " is NULL");
+  if (extent.size > UINTPTR_MAX - extent.begin()) {
+    Refuse(std::string(extent.name) + " runs past the end of the address space");
+  }
+}
+
+Extents CheckCall(const Call& call, int rank, int world_size) {
+  CheckShape(call.shape, world_size);
+  if (!std::isfinite(call.epsilon) || call.epsilon < 0) {
+    Refuse("epsilon must be finite and not negative");
+  }
+  const Extents extents = ExtentsOf(call, world_size);
+  const size_t element_size = SizeOf(call.shape.dtype);
+  // Backwards, so that a broadcast's output is not blamed on the input that stands in for it.
+  for (size_t i = extents.count; i-- > 0;) {
+    const Extent& extent = extents.items[i];
+    CheckExtent(extent);
+    if ((extent.begin() & (element_size - 1)) != 0) {
+      Refuse(std::string(extent.name) + " is not aligned to its element size, " +
+             std::to_string(element_size) + " bytes");
+    }
+    for (size_t j = i + 1; j < extents.count; ++j) {
+      const Extent& later = extents.items[j];
+      if (later.written && extent.begin() < later.begin() + later.size &&
+          later.begin() < extent.begin() + extent.size && !IsInPlace(call, rank, extents, i, j)) {
+        Refuse(std::string(extent.name) + " and " + later.name + " overlap; " +
+               OverlapRule(call.shape.collective));
+      }
+    }
+  }
+  return extents;
+}
+
+}  // namespace allfold

@@ -1,0 +1,47 @@
+// The checks that need nothing but a call's arguments. Each throws kInvalidArgument.
+#ifndef ALLFOLD_CORE_CALL_ARGUMENTS_H_
+#define ALLFOLD_CORE_CALL_ARGUMENTS_H_
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "core/call/call.h"
+
+namespace allfold {
+
+// Memory that a call reads or writes.
+struct Extent {
+  const char* name;  // Of the argument.
+  const void* data;
+  uint64_t size;
+  bool written;
+
+  uintptr_t begin() const { return reinterpret_cast<uintptr_t>(data); }
+};
+
+struct Extents {
+  std::array<Extent, 5> items;
+  size_t count;
+
+  std::span<const Extent> view() const { return {items.data(), count}; }
+};
+
+void CheckRank(const char* name, int rank, int world_size);
+
+// The shape of a call on a matrix: the transpose or the fused norm.
+Shape MatrixShape(Collective collective, DType dtype, uint64_t rows, uint64_t columns,
+                  int world_size);
+
+void CheckShape(const Shape& shape, int world_size);
+
+// That it is not null and does not wrap around the address space.
+void CheckExtent(const Extent& extent);
+
+// Checks the shape and the buffers, and returns the latter: none if the count is 0.
+Extents CheckCall(const Call& call, int rank, int world_size);
+
+}  // namespace allfold
+
+#endif  // ALLFOLD_CORE_CALL_ARGUMENTS_H_

@@ -1,0 +1,73 @@
+// One collective call, as the back ends see it.
+#ifndef ALLFOLD_CORE_CALL_CALL_H_
+#define ALLFOLD_CORE_CALL_CALL_H_
+
+#include <cstdint>
+#include <string>
+
+#include "core/base/error.h"
+#include "kernels/types.h"
+
+namespace allfold {
+
+// The numbers of these three are those of the C API.
+enum class Collective : uint8_t {
+  kAllReduce,
+  kAllGather,
+  kReduceScatter,
+  kBroadcast,
+  kAllToAllTranspose,
+  kBarrier,
+  kAllReduceRmsNorm,
+};
+enum class BackendKind : uint8_t { kHost, kCuda, kNccl };
+enum class Algorithm : uint8_t { kOneShot, kTwoShot, kChunked, kDelegated, kOrdered };
+
+// What all ranks must agree on. A field that the collective does not have keeps its default.
+struct Shape {
+  Collective collective = Collective::kBarrier;
+  DType dtype = DType::kUint8;
+  ReduceOp op = ReduceOp::kSum;
+  int root = 0;
+  uint64_t count = 0;    // As in the C API, or rows * columns. Below 2^48 bytes in all.
+  uint64_t columns = 0;  // Or the hidden size.
+};
+
+// Arguments are checked before a back end sees them. A call with a count of 0 still runs, as a
+// barrier with its own signature, so that it cannot pair up with a peer's next call.
+struct Call {
+  Shape shape;
+  const void* input = nullptr;
+  void* output = nullptr;
+  const void* residual = nullptr;
+  const void* weight = nullptr;
+  void* residual_output = nullptr;
+  float epsilon = 0;
+  uintptr_t stream = 0;
+  bool captured = false;  // Whether the stream is being captured into a graph.
+};
+
+// As in the C API, such as "all_reduce".
+const char* CollectiveName(Collective collective);
+
+uint64_t InputBytes(const Shape& shape, int world_size);
+uint64_t OutputBytes(const Shape& shape, int world_size);
+
+// A shape in two words of 56 bits, which travel with each call.
+struct Signature {
+  uint64_t kind = 0;
+  uint64_t count = 0;
+
+  bool operator==(const Signature&) const = default;
+};
+Signature Sign(const Shape& shape);
+
+// Such as "all_reduce(8 x float32, sum)".
+std::string Describe(const Signature& signature);
+
+// The failures that every back end can meet, in the same words.
+Error MismatchError(int rank, const Signature& own, int peer, const Signature& peers);
+
+}  // namespace allfold
+
+#endif  // ALLFOLD_CORE_CALL_CALL_H_

@@ -1,0 +1,103 @@
+#include "core/comm/report.h"
+
+#include <sched.h>
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <string_view>
+
+#include "core/backends/nccl/library.h"
+#include "core/base/error.h"
+#include "core/bootstrap/descriptor.h"
+#include "core/config/options.h"
+#include "core/device/devices.h"
+#include "core/device/runtime.h"
+
+namespace allfold {
+namespace {
+
+std::string CudaVersionText(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+std::string DescribeDriver() {
+  int version = 0;
+  const bool found = cudaDriverGetVersion(&version) == cudaSuccess && version != 0;
+  return (found ? "supports CUDA " + CudaVersionText(version) : "none") + "; allfold uses CUDA " +
+         CudaVersionText(CUDART_VERSION);
+}
+
+// As nvidia-smi prints it.
+std::string UuidText(const std::array<uint8_t, 16>& uuid) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string text = "GPU";
+  for (size_t i = 0; i < uuid.size(); ++i) {
+    if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) text += '-';
+    text += {kDigits[uuid[i] >> 4], kDigits[uuid[i] & 15]};
+  }
+  return text;
+}
+
+std::string DescribeGpus(int count) {
+  if (count == 0) return "none (" + device::WhyNone() + ")";
+  std::string text = std::to_string(count);
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    const device::Description gpu = device::Describe(ordinal);
+    text += "\n  " + std::to_string(ordinal) + ": " + gpu.name + ", sm_" +
+            std::to_string(gpu.major * 10 + gpu.minor) + ", " +
+            std::to_string(gpu.multiprocessors) + " multiprocessors, " +
+            std::to_string(gpu.memory >> 20) + " MiB, " + UuidText(gpu.uuid);
+  }
+  return text;
+}
+
+std::string DescribePeerAccess(int count) {
+  if (count < 2) return "not needed with fewer than two GPUs";
+  std::string text = "as the driver claims; each communicator tests it";
+  for (int from = 0; from < count; ++from) {
+    std::string peers;
+    for (int to = 0; to < count; ++to) {
+      int reaches = 0;
+      if (to != from)
+        device::Check(cudaDeviceCanAccessPeer(&reaches, from, to), "examining peer access");
+      if (reaches != 0) peers += " " + std::to_string(to);
+    }
+    text += "\n  " + std::to_string(from) + " reaches" + (peers.empty() ? " none" : peers);
+  }
+  return text;
+}
+
+std::string DescribeNccl(const Settings& settings) {
+  const nccl::Library library = nccl::Probe(settings.nccl_library);
+  if (library.version == 0) return "none (" + library.problem + ")";
+  return nccl::VersionText(library.version) + " at " + library.path;
+}
+
+std::string DescribeSharedMemory() {
+  const bootstrap::Descriptor file(memfd_create("allfold", MFD_CLOEXEC));
+  if (!file.valid()) return SystemError("files in /dev/shm, as memfd_create fails", errno).what();
+  return "anonymous (memfd); /dev/shm only for ranks in different network namespaces";
+}
+
+std::string DescribeCores() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof(cores), &cores) != 0) return "unknown";
+  return std::to_string(CPU_COUNT(&cores)) + " for this process";
+}
+
+}  // namespace
+
+std::string DescribeMachine() {
+  const Options::Resolved environment = Options().Resolve(nullptr);
+  const int count = device::Count();
+  std::string text = "CUDA driver: " + DescribeDriver() + "\n";
+  text += "GPUs: " + DescribeGpus(count) + "\n";
+  text += "Peer access: " + DescribePeerAccess(count) + "\n";
+  text += "NCCL: " + DescribeNccl(environment.settings) + "\n";
+  text += "Shared memory: " + DescribeSharedMemory() + "\n";
+  text += "CPU cores: " + DescribeCores() + "\n";
+  if (environment.error) text += std::string("Problem: ") + environment.error->what() + "\n";
+  return text;
+}
+
+}  // namespace allfold

@@ -1,0 +1,20 @@
+// Finds out where this rank is.
+#ifndef ALLFOLD_CORE_ROUTING_PLACEMENT_H_
+#define ALLFOLD_CORE_ROUTING_PLACEMENT_H_
+
+#include <vector>
+
+#include "core/config/settings.h"
+#include "core/routing/topology.h"
+
+namespace allfold {
+
+// The device in `settings` is not kAutoDevice. Leaves nccl_version at 0.
+Placement FindPlacement(const Settings& settings);
+
+// The most ranks on one physical GPU; 1 on the CPU.
+int CountRanksPerGpu(const std::vector<Placement>& ranks);
+
+}  // namespace allfold
+
+#endif  // ALLFOLD_CORE_ROUTING_PLACEMENT_H_

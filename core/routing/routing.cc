@@ -1,0 +1,117 @@
+#include "core/routing/routing.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/routing/switch_points.h"
+
+namespace allfold {
+namespace {
+
+static_assert(kMaxHostWorldSize == 64 && kMaxCudaWorldSize == 8, "NativeObstacle names the limits");
+
+SwitchPoints SwitchPointsOf(const Settings& settings, const Situation& situation) {
+  SwitchPoints defaults =
+      DefaultSwitchPoints(situation.world_size, situation.on_gpu, situation.shared_gpu);
+  defaults.one_shot_max_size = settings.one_shot_max_size.value_or(defaults.one_shot_max_size);
+  if (!situation.on_gpu) return defaults;
+  return {defaults.one_shot_max_size,
+          settings.two_shot_max_size.value_or(defaults.two_shot_max_size),
+          settings.native_max_size.value_or(defaults.native_max_size)};
+}
+
+// Whether NCCL takes the calls above native_max_size. In deterministic mode it would only move
+// the data, which the native route does in fewer steps.
+bool NcclTakesLargeCalls(const Settings& settings, const Situation& situation) {
+  return situation.nccl_works && settings.backend == BackendChoice::kAuto &&
+         !settings.deterministic && situation.world_size > 1;
+}
+
+bool IsAllReduce(Collective collective) {
+  return collective == Collective::kAllReduce || collective == Collective::kAllReduceRmsNorm;
+}
+
+Route NcclRoute(Collective collective, const Settings& settings, const char* reason) {
+  const bool reduces = IsAllReduce(collective) || collective == Collective::kReduceScatter;
+  return {BackendKind::kNccl,
+          reduces && settings.deterministic ? Algorithm::kOrdered : Algorithm::kDelegated, reason};
+}
+
+}  // namespace
+
+const char* BackendName(int backend) {
+  static constexpr std::array<const char*, kBackendKindCount> kNames = {"host", "cuda", "nccl"};
+  return backend >= 0 && backend < kBackendKindCount ? kNames[backend] : "unknown";
+}
+
+const char* AlgorithmName(int algorithm) {
+  static constexpr std::array<const char*, kAlgorithmCount> kNames = {
+      "one_shot", "two_shot", "chunked", "delegated", "ordered"};
+  return algorithm >= 0 && algorithm < kAlgorithmCount ? kNames[algorithm] : "unknown";
+}
+
+Situation Summarize(const Topology& topology, bool on_gpu) {
+  const auto on_first_machine = [&](const Placement& rank) {
+    return rank.machine == topology.ranks.front().machine;
+  };
+  return {.world_size = static_cast<int>(topology.ranks.size()),
+          .on_gpu = on_gpu,
+          .one_machine = std::ranges::all_of(topology.ranks, on_first_machine),
+          .shared_gpu = topology.ranks_per_gpu > 1};
+}
+
+const char* NativeObstacle(const Settings& settings, const Situation& situation) {
+  if (settings.backend == BackendChoice::kNccl) return "the option backend is nccl";
+  if (!situation.one_machine) return "the ranks are on several machines";
+  if (!situation.on_gpu) {
+    if (situation.world_size > kMaxHostWorldSize) return "there are more than 64 ranks";
+    return situation.native_works ? nullptr : "the ranks cannot share memory";
+  }
+  if (situation.world_size > kMaxCudaWorldSize) return "there are more than 8 ranks";
+  return situation.native_works ? nullptr : "the GPUs have no working peer access";
+}
+
+bool UsesNccl(const Settings& settings, const Situation& situation) {
+  if (!situation.on_gpu || !situation.nccl_works || settings.backend == BackendChoice::kNative) {
+    return false;
+  }
+  return NativeObstacle(settings, situation) != nullptr ||
+         (NcclTakesLargeCalls(settings, situation) &&
+          SwitchPointsOf(settings, situation).native_max_size != UINT64_MAX);
+}
+
+Route ChooseRoute(const Shape& shape, const Settings& settings, const Situation& situation) {
+  if (const char* obstacle = NativeObstacle(settings, situation)) {
+    return NcclRoute(shape.collective, settings, obstacle);
+  }
+  const SwitchPoints limits = SwitchPointsOf(settings, situation);
+  const uint64_t bytes =
+      std::max(InputBytes(shape, situation.world_size), OutputBytes(shape, situation.world_size));
+  const bool large = bytes > limits.native_max_size;
+  if (large && NcclTakesLargeCalls(settings, situation)) {
+    return NcclRoute(shape.collective, settings, "the message is larger than native_max_size");
+  }
+
+  const BackendKind native = situation.on_gpu ? BackendKind::kCuda : BackendKind::kHost;
+  if (!IsAllReduce(shape.collective)) {
+    return {native, Algorithm::kOneShot, "this collective needs only one exchange"};
+  }
+  if (settings.algorithm) return {native, *settings.algorithm, "the option algorithm is set"};
+  if (bytes <= limits.one_shot_max_size) {
+    return {native, Algorithm::kOneShot, "the message fits one_shot_max_size"};
+  }
+  if (situation.on_gpu && shape.collective == Collective::kAllReduceRmsNorm &&
+      !settings.one_shot_max_size && bytes <= 2 * limits.one_shot_max_size &&
+      situation.world_size > 2) {
+    return {native, Algorithm::kOneShot, "one-shot saves the fused norm a second kernel"};
+  }
+  if (bytes <= limits.two_shot_max_size) {
+    return {native, Algorithm::kTwoShot, "the message is larger than one_shot_max_size"};
+  }
+  return {native, Algorithm::kChunked,
+          large && !situation.nccl_works
+              ? "the message is larger than two_shot_max_size, and NCCL is not available"
+              : "the message is larger than two_shot_max_size"};
+}
+
+}  // namespace allfold

@@ -1,0 +1,50 @@
+// Chooses a call's back end and algorithm, from nothing that can differ between ranks.
+#ifndef ALLFOLD_CORE_ROUTING_ROUTING_H_
+#define ALLFOLD_CORE_ROUTING_ROUTING_H_
+
+#include <cstdint>
+
+#include "core/call/call.h"
+#include "core/config/settings.h"
+#include "core/routing/topology.h"
+
+namespace allfold {
+
+inline constexpr int kBackendKindCount = 3;
+inline constexpr int kAlgorithmCount = 5;
+
+// "unknown" for a number out of range.
+const char* BackendName(int backend);
+const char* AlgorithmName(int algorithm);
+
+// What routing needs to know of the ranks.
+struct Situation {
+  int world_size = 1;
+  bool on_gpu = false;
+  bool one_machine = true;
+  bool shared_gpu = false;  // Whether any physical GPU carries several ranks.
+  // Each is true until starting that back end shows otherwise.
+  bool native_works = true;
+  bool nccl_works = true;
+};
+
+Situation Summarize(const Topology& topology, bool on_gpu);
+
+struct Route {
+  BackendKind backend;
+  Algorithm algorithm;
+  const char* reason;  // Static.
+};
+
+// Why no call can take the native back end, or null if some can.
+const char* NativeObstacle(const Settings& settings, const Situation& situation);
+
+// Whether a call of some size would take NCCL.
+bool UsesNccl(const Settings& settings, const Situation& situation);
+
+// One back end must be able to serve: no obstacle, or UsesNccl.
+Route ChooseRoute(const Shape& shape, const Settings& settings, const Situation& situation);
+
+}  // namespace allfold
+
+#endif  // ALLFOLD_CORE_ROUTING_ROUTING_H_

@@ -1,0 +1,39 @@
+#include "core/routing/switch_points.h"
+
+#include <array>
+
+namespace allfold {
+namespace {
+
+constexpr uint64_t kKiB = 1024;
+constexpr uint64_t kMiB = 1024 * kKiB;
+
+// For up to 2, up to 4, and more ranks. The first table comes from the link model in
+// docs/routing.md, and the second from measurements.
+constexpr std::array<SwitchPoints, 3> kSeparateGpus = {{
+    {4 * kMiB, 4 * kMiB, 8 * kMiB},
+    {384 * kKiB, 4 * kMiB, 8 * kMiB},
+    {128 * kKiB, 4 * kMiB, 8 * kMiB},
+}};
+constexpr std::array<SwitchPoints, 3> kSharedGpu = {{
+    {1 * kMiB, 4 * kMiB, UINT64_MAX},
+    {128 * kKiB, 2 * kMiB, UINT64_MAX},
+    {32 * kKiB, 1 * kMiB, UINT64_MAX},
+}};
+// One-shot saves a round, but with W ranks each adds W times as much as in two-shot.
+constexpr std::array<SwitchPoints, 3> kCpu = {{
+    {8 * kKiB, UINT64_MAX, UINT64_MAX},
+    {4 * kKiB, UINT64_MAX, UINT64_MAX},
+    {2 * kKiB, UINT64_MAX, UINT64_MAX},
+}};
+
+}  // namespace
+
+SwitchPoints DefaultSwitchPoints(int world_size, bool on_gpu, bool shared_gpu) {
+  const auto& gpu_rows = shared_gpu ? kSharedGpu : kSeparateGpus;
+  const auto& rows = on_gpu ? gpu_rows : kCpu;
+  if (world_size <= 2) return rows[0];
+  return world_size <= 4 ? rows[1] : rows[2];
+}
+
+}  // namespace allfold

@@ -1,0 +1,23 @@
+// The default sizes, in bytes, at which a call changes its algorithm or back end.
+#ifndef ALLFOLD_CORE_ROUTING_SWITCH_POINTS_H_
+#define ALLFOLD_CORE_ROUTING_SWITCH_POINTS_H_
+
+#include <cstdint>
+
+namespace allfold {
+
+// The most ranks that each native back end serves.
+inline constexpr int kMaxHostWorldSize = 64;
+inline constexpr int kMaxCudaWorldSize = 8;
+
+struct SwitchPoints {
+  uint64_t one_shot_max_size = 0;
+  uint64_t two_shot_max_size = 0;
+  uint64_t native_max_size = 0;
+};
+
+SwitchPoints DefaultSwitchPoints(int world_size, bool on_gpu, bool shared_gpu);
+
+}  // namespace allfold
+
+#endif  // ALLFOLD_CORE_ROUTING_SWITCH_POINTS_H_
