@@ -1,4 +1,4 @@
-load("//bazel:cc.bzl", "allfold_cc_binary", "allfold_cc_library")
+load("//bazel:cc.bzl", "UNOPTIMISED", "allfold_cc_binary", "allfold_cc_library")
 load("//bazel:script.bzl", "script_test")
 
 package(default_visibility = [":__subpackages__"])
@@ -12,12 +12,18 @@ allfold_cc_library(
     hdrs = [
         "case.h",
         "flags.h",
-        "join.h",
         "library.h",
         "values.h",
     ],
+    # CLI11 takes far longer to optimise than it ever runs.
+    copts = UNOPTIMISED,
     linkopts = ["-ldl"],
-    deps = ["//capi:allfold"],
+    deps = [
+        "//capi:allfold",
+        "//cli:pure",
+        "//client:api",
+        "@allfold_tools//:cli11",
+    ],
 )
 
 allfold_cc_library(
@@ -25,7 +31,6 @@ allfold_cc_library(
     srcs = [
         "suite.cc",
         "table.cc",
-        "table.h",
     ],
     hdrs = ["suite.h"],
     deps = [

@@ -9,7 +9,11 @@
 #include <string>
 #include <vector>
 
+#include "client/api.h"
+
 namespace allfold::bench {
+
+using client::Check, client::Comm;
 
 enum class Operation : uint8_t { kAllReduce, kRmsNorm };
 
@@ -46,16 +50,7 @@ std::string Name(Operation operation);
 std::string Name(Mode mode);
 std::string Name(allfold_dtype dtype);
 
-// "8K" for 8,192 bytes.
-std::string SizeName(size_t bytes);
-
-// Each item is a size ("384K") or a range that doubles ("1K:64M"). The result is sorted.
-std::vector<size_t> ParseSizes(const std::vector<std::string>& items);
-
 double Median(std::vector<double> samples);
-
-// Throws the error's message, if there is one.
-void Check(allfold_error* error);
 
 }  // namespace allfold::bench
 

@@ -1,79 +1,83 @@
 #include "bench/flags.h"
 
-#include <getopt.h>
-
+#include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cerrno>
-#include <charconv>
 #include <cstdio>
-#include <initializer_list>
-#include <map>
-#include <sstream>
+#include <functional>
+#include <set>
 #include <stdexcept>
 
 #include "bench/values.h"
+#include "cli/names.h"
+#include "core/base/parse.h"
 
 namespace allfold::bench {
 namespace {
 
-constexpr const char* kHelp = R"(Times allfold and its peers. A LIST is separated by commas.
+using Items = std::vector<std::string>;
 
-  --ranks LIST        rank counts (GPU: 2,4,8; CPU: one count, 2, or what mpirun started)
-  --types LIST        bfloat16,float32
-  --sizes LIST        bytes for each rank, as 384K or as a range that doubles (1K:64M; CPU: 1K:16M)
-  --contenders LIST   all that are there, by default
-                      GPU: empty,copy,allfold,allfold_staged,allfold_unfused,vllm,trtllm,nccl
-                      CPU: allfold,mpi
-  --variant NAME:OPTION=VALUE,...
-                      adds the contender allfold_NAME, with these options. Repeatable. The item
-                      "staged" captures its graphs outside a capture scope
-  --repeats N         timed runs of each case, of which the median counts (7)
-  --json FILE         writes the results in Google Benchmark's format
-)";
+Items Split(const std::string& text) { return CLI::detail::split(text, ','); }
 
-constexpr const char* kGpuHelp = R"(  --operations LIST   all_reduce,rms_norm
-  --modes LIST        graph,after_kernel,eager,host_time
-  --rows LIST         of rms_norm (1,2,4,8,16)
-  --widths LIST       of rms_norm (4096,8192)
-  --nccl FILE         the libnccl.so.2 to compare with
-  --trace FILE        writes each kernel's start and end, for Perfetto. Needs libcupti.so
-)";
-
-std::vector<std::string> Split(const std::string& text) {
-  std::vector<std::string> items;
-  std::istringstream stream(text);
-  for (std::string item; std::getline(stream, item, ',');) items.push_back(item);
-  return items;
+// Gives `set` the items of `initial`, and then those of the flag if it is there.
+CLI::Option* AddList(CLI::App& app, const std::string& name, const std::string& help,
+                     const std::string& initial, const std::function<void(const Items&)>& set) {
+  if (!initial.empty()) set(Split(initial));
+  const auto read = [set](const std::string& text) { set(Split(text)); };
+  return app.add_option_function<std::string>(name, read, help)
+      ->type_name("LIST")
+      ->default_str(initial);
 }
 
 template <typename T>
-std::vector<T> Numbers(const std::string& flag, const std::string& text, T least, T most) {
-  std::vector<T> numbers;
-  for (const std::string& item : Split(text)) {
-    T number = 0;
-    const char* end = item.data() + item.size();
-    if (std::from_chars(item.data(), end, number).ptr != end || number < least || number > most) {
-      std::ostringstream message;
-      message << "--" << flag << " takes numbers from " << least << " to " << most << ", not '"
-              << item << "'";
-      throw std::invalid_argument(message.str());
+void AddNumbers(CLI::App& app, const std::string& name, const std::string& help,
+                const std::string& initial, size_t least, size_t most, std::vector<T>& numbers) {
+  const auto refusal = [=](const std::string& item) {
+    return std::invalid_argument(name + " takes numbers from " + std::to_string(least) + " to " +
+                                 std::to_string(most) + ", not '" + item + "'");
+  };
+  AddList(app, name, help, initial, [=, &numbers](const Items& items) {
+    numbers.clear();
+    for (const std::string& item : items) {
+      const uint64_t number = ParseInteger(item).value_or(0);
+      if (number < least || number > most) throw refusal(item);
+      numbers.push_back(number);
     }
-    numbers.push_back(number);
-  }
-  return numbers;
+  });
 }
 
-// All of `choices` when `text` is empty.
 template <typename T>
-std::vector<T> Choose(const std::string& text, std::initializer_list<T> choices) {
-  if (text.empty()) return choices;
-  std::vector<T> chosen;
-  for (const std::string& item : Split(text)) {
-    const auto found = std::ranges::find_if(choices, [&](T value) { return Name(value) == item; });
-    if (found == choices.end()) throw std::invalid_argument("unknown '" + item + "'; see --help");
-    chosen.push_back(*found);
+void AddChoices(CLI::App& app, const std::string& name, const std::vector<T>& choices,
+                std::vector<T>& chosen) {
+  std::string all;
+  for (const T choice : choices) all += (all.empty() ? "" : ",") + Name(choice);
+  AddList(app, name, "", all, [choices, &chosen](const Items& items) {
+    chosen.clear();
+    for (const std::string& item : items) {
+      const auto found = std::ranges::find_if(choices, [&](T one) { return Name(one) == item; });
+      if (found == choices.end()) throw std::invalid_argument("unknown '" + item + "'; see --help");
+      chosen.push_back(*found);
+    }
+  });
+}
+
+size_t ParseSize(const std::string& text) {
+  const uint64_t size = cli::ParseSize(text);
+  // The peers' kernels take whole 16-byte vectors, and index them with an int.
+  if (size > 0 && size <= 256 << 20 && size % 16 == 0) return size;
+  throw std::invalid_argument("'" + text + "' is not a size: give a multiple of 16 up to 256M");
+}
+
+// Each item is a size ("384K") or a range that doubles ("1K:64M"). The result is sorted.
+std::vector<size_t> ParseSizes(const Items& items) {
+  std::set<size_t> sizes;
+  for (const std::string& item : items) {
+    const size_t first = ParseSize(item.substr(0, item.find(':')));
+    const size_t last = ParseSize(item.substr(item.find(':') + 1));
+    if (last < first) throw std::invalid_argument("the range " + item + " is empty");
+    for (size_t size = first; size <= last; size *= 2) sizes.insert(size);
   }
-  return chosen;
+  return {sizes.begin(), sizes.end()};
 }
 
 Tuning ParseTuning(const std::string& text) {
@@ -96,7 +100,27 @@ Tuning ParseTuning(const std::string& text) {
   return tuning;
 }
 
+// A flag may be cut short, as long as it is the start of only one. Reversed, as CLI11 wants them.
+Items Arguments(CLI::App& app, int argc, char** argv) {
+  Items words(std::reverse_iterator(argv + argc), std::reverse_iterator(argv + 1));
+  for (std::string& word : words) {
+    const std::string start = word.substr(0, word.find('='));
+    const auto found =
+        app.get_options([&](CLI::Option* one) { return one->get_name().starts_with(start); });
+    if (found.size() != 1) continue;
+    if (word == start + "=") throw std::invalid_argument(start + " needs a value");
+    word.replace(0, start.size(), found.front()->get_name());
+  }
+  return words;
+}
+
 }  // namespace
+
+client::Config Tuning::Configure(int device, const char* timeout) const {
+  client::Options all = options;
+  all.insert(all.begin(), {"timeout", timeout});
+  return client::NewConfig(all, device);
+}
 
 bool Flags::Selects(const std::string& name) const {
   return contenders.empty() || std::ranges::count(contenders, name) > 0;
@@ -112,50 +136,46 @@ void Flags::RequireKnown(const std::vector<std::string>& known) const {
 }
 
 std::optional<Flags> ParseFlags(int argc, char** argv, bool gpu) {
-  std::vector<const char*> names = {"ranks",   "types",   "sizes", "contenders",
-                                    "variant", "repeats", "json"};
-  if (gpu) names.insert(names.end(), {"operations", "modes", "rows", "widths", "nccl", "trace"});
-  std::vector<option> options = {{"help", no_argument, nullptr, 'h'}};
-  for (const char* name : names) options.push_back({name, required_argument, nullptr, 0});
-  options.push_back({});
-
   Flags flags;
-  std::map<std::string, std::string> given = {{"ranks", gpu ? "2,4,8" : "2"},
-                                              {"sizes", gpu ? "1K:64M" : "1K:16M"},
-                                              {"rows", "1,2,4,8,16"},
-                                              {"widths", "4096,8192"},
-                                              {"repeats", "7"}};
-  int index = 0;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): there is no other thread yet.
-  for (int code = 0; (code = getopt_long(argc, argv, "h", options.data(), &index)) != -1;) {
-    if (code == 'h') {
-      std::printf("%s%s", kHelp, gpu ? kGpuHelp : "");
-      return std::nullopt;
-    }
-    if (code != 0) throw std::invalid_argument("see --help");
-    const std::string name = options[index].name;
-    if (*optarg == '\0') throw std::invalid_argument("--" + name + " needs a value");
-    if (name == "variant") flags.tunings.push_back(ParseTuning(optarg));
-    given[name] = optarg;
+  CLI::App app("Times allfold and its peers. A LIST is separated by commas.");
+  app.option_defaults()->take_last();
+  AddNumbers(app, "--ranks", gpu ? "Rank counts" : "One count, unless mpirun starts the ranks",
+             gpu ? "2,4,8" : "2", 2, gpu ? 8 : kMaxRanks, flags.ranks);
+  AddChoices(app, "--types", {ALLFOLD_DTYPE_BFLOAT16, ALLFOLD_DTYPE_FLOAT32}, flags.dtypes);
+  AddList(app, "--sizes", "Bytes for each rank, as 384K or as a range that doubles",
+          gpu ? "1K:64M" : "1K:16M", [&](const Items& items) { flags.sizes = ParseSizes(items); });
+  AddList(
+      app, "--contenders",
+      gpu ? "empty,copy,allfold,allfold_staged,allfold_unfused,vllm,trtllm,nccl" : "allfold,mpi",
+      "", [&](const Items& items) { flags.contenders = items; });
+  app.add_option("--variant",
+                 "NAME:OPTION=VALUE,... adds the contender allfold_NAME, with these options. "
+                 "Repeatable. The item 'staged' captures its graphs outside a capture scope")
+      ->take_all()
+      ->each([&](const std::string& text) { flags.tunings.push_back(ParseTuning(text)); });
+  std::vector<int> repeats;
+  AddNumbers(app, "--repeats", "Timed runs of each case, of which the median counts", "7", 1, 1000,
+             repeats);
+  app.add_option("--json", flags.json, "A file for the results, in Google Benchmark's format");
+  if (gpu) {
+    AddChoices(app, "--operations", {Operation::kAllReduce, Operation::kRmsNorm}, flags.operations);
+    AddChoices(app, "--modes", {Mode::kGraph, Mode::kAfterKernel, Mode::kEager, Mode::kHostTime},
+               flags.modes);
+    AddNumbers(app, "--rows", "Of rms_norm", "1,2,4,8,16", 1, 4096, flags.rows);
+    AddNumbers(app, "--widths", "Of rms_norm", "4096,8192", 256, 8192, flags.widths);
+    app.add_option("--nccl", flags.nccl, "The libnccl.so.2 to compare with");
+    app.add_option("--trace", flags.trace, "A file for Perfetto. Needs libcupti.so");
   }
-  if (optind < argc) throw std::invalid_argument("unexpected '" + std::string(argv[optind]) + "'");
-
-  flags.ranks = Numbers("ranks", given["ranks"], 2, gpu ? 8 : kMaxRanks);
-  flags.dtypes = Choose(given["types"], {ALLFOLD_DTYPE_BFLOAT16, ALLFOLD_DTYPE_FLOAT32});
-  flags.sizes = ParseSizes(Split(given["sizes"]));
-  flags.contenders = Split(given["contenders"]);
-  flags.repeats = Numbers("repeats", given["repeats"], 1, 1000).front();
-  flags.json = given["json"];
-  flags.operations = Choose(given["operations"], {Operation::kAllReduce, Operation::kRmsNorm});
-  flags.modes =
-      Choose(given["modes"], {Mode::kGraph, Mode::kAfterKernel, Mode::kEager, Mode::kHostTime});
-  flags.rows = Numbers<size_t>("rows", given["rows"], 1, 4096);
-  flags.widths = Numbers<size_t>("widths", given["widths"], 256, 8192);
+  try {
+    app.parse(Arguments(app, argc, argv));
+  } catch (const CLI::CallForHelp&) {
+    std::fputs(app.help().c_str(), stdout);
+    return std::nullopt;
+  }
+  flags.repeats = repeats.at(0);
   if (std::ranges::any_of(flags.widths, [](size_t width) { return width % 256 != 0; })) {
     throw std::invalid_argument("--widths takes multiples of 256");
   }
-  flags.nccl = given["nccl"];
-  flags.trace = given["trace"];
   return flags;
 }
 

@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "bench/case.h"
@@ -14,8 +13,11 @@ namespace allfold::bench {
 
 // A contender that is allfold with some options set.
 struct Tuning {
+  // Everything but the length of the timeout is as shipped, unless `options` say otherwise.
+  client::Config Configure(int device, const char* timeout) const;
+
   std::string name;
-  std::vector<std::pair<std::string, std::string>> options;
+  client::Options options;
   bool staged = false;  // Graphs are captured outside a capture scope.
 };
 
@@ -43,7 +45,7 @@ struct Flags {
   void RequireKnown(const std::vector<std::string>& known) const;
 };
 
-// Returns nothing after printing the help. Throws std::invalid_argument.
+// Returns nothing after printing the help. Throws for bad flags.
 std::optional<Flags> ParseFlags(int argc, char** argv, bool gpu);
 
 // Calls `program`. If it throws, prints the message and returns 2.

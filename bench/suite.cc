@@ -14,8 +14,6 @@
 #include <utility>
 #include <vector>
 
-#include "bench/table.h"
-
 namespace allfold::bench {
 namespace {
 

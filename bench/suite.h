@@ -6,10 +6,21 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "bench/case.h"
 
 namespace allfold::bench {
+
+struct Record {
+  Case what;
+  std::string contender;
+  Result result;
+};
+
+// A table for each operation, mode, type and rank count, with a row for each contender and a
+// column for each size, and then the first few errors.
+void PrintTables(const std::vector<Record>& records);
 
 class Suite {
  public:

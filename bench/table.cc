@@ -1,11 +1,13 @@
-#include "bench/table.h"
-
+// The tables of times that a suite prints.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <map>
 #include <tuple>
 #include <utility>
+
+#include "bench/suite.h"
+#include "cli/names.h"
 
 namespace allfold::bench {
 namespace {
@@ -86,8 +88,8 @@ void PrintTables(const std::vector<Record>& records) {
     if (std::ranges::count(table.contenders, contender) == 0) table.contenders.push_back(contender);
     Column& column = table.columns[{what.width(), what.rows}];
     column.title = what.operation == Operation::kAllReduce
-                       ? SizeName(what.bytes)
-                       : std::to_string(what.rows) + "x" + SizeName(what.width());
+                       ? cli::FormatSize(what.bytes)
+                       : std::to_string(what.rows) + "x" + cli::FormatSize(what.width());
     column.results[contender] = &result;
     if (IsPeer(contender) && result.microseconds > 0) {
       column.best_peer = std::min(column.best_peer, result.microseconds);
@@ -105,7 +107,7 @@ void PrintTables(const std::vector<Record>& records) {
     if (result.error.empty() || ++errors > kMaxErrors) continue;
     std::printf("FAIL %s, %s, %s, %s, %d ranks, %s: %s\n", contender.c_str(),
                 Name(what.operation).c_str(), Name(what.mode).c_str(), Name(what.dtype).c_str(),
-                what.ranks, SizeName(what.bytes).c_str(), result.error.c_str());
+                what.ranks, cli::FormatSize(what.bytes).c_str(), result.error.c_str());
   }
   if (errors > kMaxErrors) std::printf("and %d more failures\n", errors - kMaxErrors);
 }

@@ -1,4 +1,4 @@
-load("//bazel:cc.bzl", "allfold_cc_binary", "allfold_cc_library", "allfold_cc_test")
+load("//bazel:cc.bzl", "UNOPTIMISED", "allfold_cc_binary", "allfold_cc_library", "allfold_cc_test")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -67,13 +67,11 @@ allfold_cc_test(
         "handles_test.cc",
         "test_support.h",
     ],
-    copts = [
-        "-O0",
-        "-U_FORTIFY_SOURCE",
-    ],
+    copts = UNOPTIMISED,
     tags = ["sanitize"],
     deps = [
         ":static",
+        "//client:api",
         "@allfold_tools//:gtest_main",
     ],
 )
@@ -86,13 +84,11 @@ allfold_cc_test(
         "cuda_guest_test.cc",
         "test_support.h",
     ],
-    copts = [
-        "-O0",
-        "-U_FORTIFY_SOURCE",
-    ],
+    copts = UNOPTIMISED,
     tags = ["gpu"],
     deps = [
         ":allfold",
+        "//client:api",
         "@allfold_cuda//:cudart",
         "@allfold_tools//:gtest_main",
     ],

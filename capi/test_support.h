@@ -1,27 +1,25 @@
+// GoogleTest assertions on what the C API returns.
 #ifndef ALLFOLD_CAPI_TEST_SUPPORT_H_
 #define ALLFOLD_CAPI_TEST_SUPPORT_H_
 
 #include <allfold.h>
 #include <gtest/gtest.h>
 
-#include <memory>
 #include <string>
+
+#include "client/api.h"
 
 namespace allfold::capi {
 
-struct FreeComm {
-  void operator()(allfold_comm* comm) const { allfold_comm_free(comm); }
-};
-using Comm = std::unique_ptr<allfold_comm, FreeComm>;
+using client::Comm, client::NewId;
 
 // These take the error over.
 inline testing::AssertionResult Fails(allfold_error* error, allfold_error_code code,
                                       const std::string& text) {
-  const std::string message = allfold_error_get_message(error);
-  const allfold_error_code actual = allfold_error_get_code(error);
-  allfold_error_free(error);
-  return testing::AssertionResult(actual == code && message.find(text) != std::string::npos)
-         << "code " << actual << ": " << message;
+  const client::Outcome outcome(error);
+  return testing::AssertionResult(outcome.code == code &&
+                                  outcome.message.find(text) != std::string::npos)
+         << outcome.Describe();
 }
 
 inline testing::AssertionResult Ok(allfold_error* error) {
@@ -32,21 +30,11 @@ inline testing::AssertionResult Refused(allfold_error* error, const std::string&
   return Fails(error, ALLFOLD_ERROR_CODE_INVALID_ARGUMENT, text);
 }
 
-inline allfold_unique_id NewId() {
-  allfold_unique_id id{};
-  EXPECT_TRUE(Ok(allfold_unique_id_generate(nullptr, &id)));
-  return id;
-}
-
 inline allfold_error* Join(const allfold_unique_id& id, int rank, int world_size, int device,
                            Comm& comm) {
-  allfold_config* config = nullptr;
-  EXPECT_TRUE(Ok(allfold_config_new(&config)));
-  EXPECT_TRUE(Ok(allfold_config_set_device(config, device)));
-  EXPECT_TRUE(Ok(allfold_config_set_option(config, "timeout", "30s")));
+  const client::Config config = client::NewConfig({{"timeout", "30s"}}, device);
   allfold_comm* joined = nullptr;
-  allfold_error* error = allfold_comm_new(&id, rank, world_size, config, &joined);
-  allfold_config_free(config);
+  allfold_error* error = allfold_comm_new(&id, rank, world_size, config.get(), &joined);
   comm.reset(joined);
   return error;
 }

@@ -1,17 +1,11 @@
-load("//bazel:cc.bzl", "allfold_cc_binary", "allfold_cc_library", "allfold_cc_test")
+load("//bazel:cc.bzl", "UNOPTIMISED", "allfold_cc_binary", "allfold_cc_library", "allfold_cc_test")
 load("//bazel:script.bzl", "script_test")
 
 allfold_cc_binary(
     name = "allfold",
     srcs = [
-        "commands.h",
         "doctor.cc",
-        "launch.cc",
-        "launch.h",
         "main.cc",
-        "perf.cc",
-        "process_group.cc",
-        "process_group.h",
         "run.cc",
         "tune.cc",
     ],
@@ -31,35 +25,40 @@ allfold_cc_library(
     name = "pure",
     srcs = [
         "names.cc",
-        "reference.cc",
+        "pattern.cc",
         "switch_points.cc",
     ],
     hdrs = [
         "names.h",
-        "reference.h",
+        "pattern.h",
         "switch_points.h",
     ],
-    deps = ["//capi:header"],
+    visibility = ["//bench:__pkg__"],
+    deps = [
+        "//capi:header",
+        "//client:reference",
+        "//core/base:parse",
+    ],
 )
 
 allfold_cc_library(
     name = "measure",
     srcs = [
-        "api.cc",
+        "launch.cc",
         "meter.cc",
+        "process_group.cc",
         "rank.cc",
-        "thread_team.cc",
     ],
     hdrs = [
-        "api.h",
+        "launch.h",
         "meter.h",
         "options.h",
+        "process_group.h",
         "rank.h",
-        "thread_team.h",
     ],
     deps = [
         ":pure",
-        "//capi:header",
+        "//client:api",
     ],
 )
 
@@ -68,13 +67,9 @@ allfold_cc_library(
     name = "text",
     srcs = [
         "options.cc",
-        "perf_output.cc",
+        "perf.cc",
     ],
-    hdrs = ["perf_output.h"],
-    copts = [
-        "-O0",
-        "-U_FORTIFY_SOURCE",
-    ],
+    copts = UNOPTIMISED,
     deps = [
         ":measure",
         ":pure",

@@ -8,11 +8,10 @@
 #include <string>
 #include <string_view>
 
-#include "cli/api.h"
-#include "cli/commands.h"
 #include "cli/launch.h"
 #include "cli/meter.h"
 #include "cli/names.h"
+#include "core/base/parse.h"
 
 namespace allfold::cli {
 namespace {
@@ -34,12 +33,11 @@ bool CheckVariables() {
     const size_t equals = text.find('=');
     if (!text.starts_with(kPrefix) || equals == std::string::npos) continue;
     const std::string variable = text.substr(0, equals);
-    const std::string option = Lowercase(variable.substr(kPrefix.size()));
+    const std::string option = ParseWord(variable.substr(kPrefix.size()));
     const std::string value = text.substr(equals + 1);
     if (value.empty() || std::ranges::count(kOtherVariables, option) > 0) continue;
     try {
-      const auto config = Make<Config>(allfold_config_new);
-      Check(allfold_config_set_option(config.get(), option.c_str(), value.c_str()));
+      NewConfig({{option, value}});
       std::printf("Setting: %s=%s\n", variable.c_str(),
                   option == "token" ? "(hidden)" : value.c_str());
     } catch (const LibraryError& error) {
@@ -54,9 +52,9 @@ bool CheckVariables() {
 
 // The largest count that takes the route of `first`, for the same reason.
 uint64_t EndOfRoute(const allfold_comm* comm, uint64_t first) {
-  const allfold_route route = AllReduceRoute(comm, first, kType);
+  const allfold_route route = RouteOf(comm, first, kType);
   const auto is_same = [&](uint64_t count) {
-    const allfold_route other = AllReduceRoute(comm, count, kType);
+    const allfold_route other = RouteOf(comm, count, kType);
     return other.backend == route.backend && other.algorithm == route.algorithm &&
            std::string_view(other.reason) == route.reason;
   };
@@ -78,7 +76,7 @@ void PrintRoutes(const Rank& rank) {
     if (last == kLargestCount) {
       sizes = first == 1 ? "any size" : "above " + FormatSize((first - 1) * element_size);
     }
-    const allfold_route route = AllReduceRoute(rank.comm(), first, kType);
+    const allfold_route route = RouteOf(rank.comm(), first, kType);
     std::printf("  %-14s %-15s %s\n", sizes.c_str(), RouteName(route).c_str(), route.reason);
     first = last + 1;
   }
@@ -101,7 +99,7 @@ int Examine(Rank& rank) {
 int Execute(const DoctorOptions& options) {
   PrepareCuda(options.ranks);
   if (!options.routes_only && IsFirstProcess()) {
-    std::fputs(allfold_report_get_text(Make<Report>(allfold_report_new).get()), stdout);
+    std::fputs(allfold_report_get_text(Make<client::Report>(allfold_report_new).get()), stdout);
     if (!CheckVariables()) return 1;
   }
   RankOptions ranks = options.ranks;

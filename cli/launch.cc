@@ -12,10 +12,8 @@
 #include <utility>
 #include <vector>
 
-#include "cli/api.h"
-#include "cli/names.h"
 #include "cli/process_group.h"
-#include "cli/thread_team.h"
+#include "core/base/parse.h"
 
 namespace allfold::cli {
 namespace {
@@ -68,7 +66,7 @@ bool JoinsLauncher(const RankOptions& options) {
 // The GPUs to use: none for the CPU.
 int CountGpus(DeviceChoice device) {
   const char* variable = std::getenv("ALLFOLD_DEVICE");
-  if (variable != nullptr && Lowercase(variable) == "cpu") {
+  if (variable != nullptr && ParseWord(variable) == "cpu") {
     if (device == DeviceChoice::kAuto) return 0;
     unsetenv("ALLFOLD_DEVICE");  // The flag wins.
   }
@@ -78,12 +76,6 @@ int CountGpus(DeviceChoice device) {
     throw std::runtime_error("--device cuda: no GPU can be used; 'allfold doctor' says why");
   }
   return gpus;
-}
-
-Config ConfigFor(int device) {
-  auto config = Make<Config>(allfold_config_new);
-  Check(allfold_config_set_device(config.get(), device));
-  return config;
 }
 
 int Serve(Comm comm, ThreadTeam* team, const std::function<int(Rank&)>& body) {
@@ -101,18 +93,16 @@ int Serve(Comm comm, ThreadTeam* team, const std::function<int(Rank&)>& body) {
 }
 
 int RunThreads(int ranks, int gpus, const std::function<int(Rank&)>& body) {
-  allfold_unique_id id;
-  Check(allfold_unique_id_generate(nullptr, &id));
+  const allfold_unique_id id = client::NewId();
   ThreadTeam team(ranks);
   std::vector<int> statuses(ranks);
   team.Run([&](int rank) {
-    const Config config = ConfigFor(gpus == 0 ? ALLFOLD_DEVICE_CPU : rank % gpus);
+    const Config config = NewConfig({}, gpus == 0 ? ALLFOLD_DEVICE_CPU : rank % gpus);
     const auto has_failed = [](void* context) {
       return static_cast<const ThreadTeam*>(context)->failed();
     };
     Check(allfold_config_set_interrupt_callback(config.get(), has_failed, &team));
-    statuses[rank] =
-        Serve(Make<Comm>(allfold_comm_new, &id, rank, ranks, config.get()), &team, body);
+    statuses[rank] = Serve(client::Join(id, rank, ranks, config), &team, body);
   });
   return std::ranges::max(statuses);
 }
@@ -148,7 +138,7 @@ int RunOnRanks(const RankOptions& options, std::FILE* notes,
   PrepareCuda(options);
   const int gpus = CountGpus(options.device);
   if (JoinsLauncher(options)) {
-    const Config config = ConfigFor(gpus == 0 ? ALLFOLD_DEVICE_CPU : ALLFOLD_DEVICE_AUTO);
+    const Config config = NewConfig({}, gpus == 0 ? ALLFOLD_DEVICE_CPU : ALLFOLD_DEVICE_AUTO);
     return Serve(Make<Comm>(allfold_comm_new_from_env, config.get()), nullptr, body);
   }
   const int ranks = options.ranks.value_or(std::max(gpus, 2));

@@ -3,8 +3,6 @@
 #include <exception>
 #include <variant>
 
-#include "cli/api.h"
-#include "cli/commands.h"
 #include "cli/options.h"
 
 namespace allfold::cli {

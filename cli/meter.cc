@@ -66,7 +66,7 @@ Measurement Meter::Measure(const Case& next) {
 }
 
 Measurement Meter::TimeAndCheck() {
-  route_ = AllReduceRoute(case_.comm, case_.count, case_.dtype);
+  route_ = RouteOf(case_.comm, case_.count, case_.dtype);
   if (method_.graph_calls > 0) Capture();
 
   // The checks come last, so that they meet whatever state the timed calls left behind.
@@ -154,7 +154,7 @@ Pattern Meter::NextPattern() {
   const Problem problem{case_.dtype, case_.op, rank_.world_size(),
                         route_.algorithm == ALLFOLD_ALGORITHM_DELEGATED, ++seed_};
   Pattern pattern = MakePattern(problem, rank_.index(), std::min(case_.count, kPeriod));
-  const size_t size = std::min(case_.count, kPeriod * kBlockPeriods) * pattern.element_size;
+  const size_t size = std::min(case_.count, kPeriod * kBlockPeriods) * SizeOf(pattern.type);
   Repeat(pattern.input, size);
   Repeat(pattern.expected, size);
   return pattern;

@@ -8,10 +8,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "cli/api.h"
 #include "cli/options.h"
+#include "cli/pattern.h"
 #include "cli/rank.h"
-#include "cli/reference.h"
 
 namespace allfold::cli {
 

@@ -26,8 +26,6 @@ std::vector<allfold_op> ParseOps(std::string_view text);
 const char* TypeName(allfold_dtype dtype);
 const char* OpName(allfold_op op);
 
-std::string Lowercase(std::string_view text);
-
 }  // namespace allfold::cli
 
 #endif  // ALLFOLD_CLI_NAMES_H_

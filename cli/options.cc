@@ -2,12 +2,12 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <charconv>
 #include <functional>
 #include <stdexcept>
+#include <utility>
 
-#include "cli/api.h"
 #include "cli/names.h"
+#include "core/base/parse.h"
 
 namespace allfold::cli {
 namespace {
@@ -34,13 +34,12 @@ CLI::Option* AddValue(CLI::App& app, const std::string& names, const std::string
 
 Setter Integer(auto& target, int min, int max = kMaxCount) {
   return [&target, min, max](const std::string& text) {
-    int value = 0;
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error != std::errc() || *end != '\0' || value < min || value > max) {
+    const uint64_t value = ParseInteger(text).value_or(UINT64_MAX);
+    if (std::cmp_less(value, min) || std::cmp_greater(value, max)) {
       throw std::invalid_argument("'" + text + "' is not a whole number from " +
                                   std::to_string(min) + " to " + std::to_string(max));
     }
-    target = value;
+    target = static_cast<int>(value);
   };
 }
 
@@ -152,6 +151,12 @@ CLI::App* AddTune(CLI::App& app, TuneOptions& options) {
 }
 
 }  // namespace
+
+std::string LibraryVersion() {
+  const uint32_t version = allfold_version();
+  return std::to_string(version / 10000) + "." + std::to_string(version / 100 % 100) + "." +
+         std::to_string(version % 100);
+}
 
 Command ParseCommandLine(int argc, const char* const* argv) {
   const std::vector<std::string> arguments(argv + 1, argv + argc);

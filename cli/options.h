@@ -1,4 +1,4 @@
-// What the command line asks for.
+// What the command line asks for, and the subcommands that carry it out.
 #ifndef ALLFOLD_CLI_OPTIONS_H_
 #define ALLFOLD_CLI_OPTIONS_H_
 
@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <variant>
 #include <vector>
@@ -68,8 +69,22 @@ struct Text {
 
 using Command = std::variant<Text, PerfOptions, RunOptions, DoctorOptions, TuneOptions>;
 
+// Flags that make no sense.
+struct UsageError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // Throws UsageError.
 Command ParseCommandLine(int argc, const char* const* argv);
+
+// The subcommands. Each returns the process's exit status, or throws.
+int Execute(const PerfOptions& options);
+int Execute(const RunOptions& options);
+int Execute(const DoctorOptions& options);
+int Execute(const TuneOptions& options);
+
+// The loaded library's version, such as "1.0.0".
+std::string LibraryVersion();
 
 // Passed to the ranks that `doctor` starts, so that the report is printed once.
 inline constexpr const char* kRoutesOnlyFlag = "--routes-only";

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "cli/names.h"
-#include "cli/reference.h"
+#include "cli/pattern.h"
 #include "cli/switch_points.h"
 
 namespace allfold::cli {

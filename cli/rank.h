@@ -4,14 +4,54 @@
 
 #include <allfold.h>
 
+#include <atomic>
 #include <cstdint>
+#include <exception>
+#include <functional>
+#include <mutex>
 #include <string>
 #include <vector>
 
-#include "cli/api.h"
-#include "cli/thread_team.h"
+#include "client/api.h"
 
 namespace allfold::cli {
+
+using client::Buffer, client::Check, client::Comm, client::Config, client::Graph;
+using client::LibraryError, client::Make, client::NewConfig, client::RouteOf, client::Stream;
+
+// Returns once the stream is idle and its results are good. It polls, since a sleeping thread
+// would add its wake-up to a timing.
+void Wait(const allfold_comm* comm, uintptr_t stream);
+
+// Such as "cuda/one_shot".
+std::string RouteName(const allfold_route& route);
+
+// How ranks that are threads of one process meet without the library.
+class ThreadTeam {
+ public:
+  explicit ThreadTeam(int size) : values_(size) {}
+
+  // Runs `body(rank)` on a thread for each rank, then rethrows the first failure that is not just
+  // the echo of another.
+  void Run(const std::function<void(int)>& body);
+
+  // These throw once a rank has failed, so no thread waits for one that is gone.
+  void Barrier();
+  std::vector<double> Gather(int rank, double value);
+
+  bool failed() const { return failed_; }
+
+ private:
+  void Fail(bool is_echo);
+
+  std::vector<double> values_;
+  std::atomic<size_t> arrived_ = 0;
+  std::atomic<unsigned> round_ = 0;
+  std::atomic<bool> failed_ = false;
+  std::mutex mutex_;
+  std::exception_ptr cause_;
+  std::exception_ptr echo_;
+};
 
 class Rank {
  public:

@@ -14,17 +14,16 @@
 #include <string_view>
 #include <vector>
 
-#include "cli/api.h"
-#include "cli/commands.h"
+#include "cli/options.h"
 #include "cli/process_group.h"
+#include "client/api.h"
 
 namespace allfold::cli {
 namespace {
 
 std::string NewIdText() {
   constexpr std::string_view kDigits = "0123456789abcdef";
-  allfold_unique_id id;
-  Check(allfold_unique_id_generate(nullptr, &id));
+  const allfold_unique_id id = client::NewId();
   std::string text;
   for (const uint8_t byte : id.bytes) text.append({kDigits[byte >> 4], kDigits[byte & 15]});
   return text;

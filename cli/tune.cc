@@ -8,8 +8,6 @@
 #include <string>
 #include <vector>
 
-#include "cli/api.h"
-#include "cli/commands.h"
 #include "cli/launch.h"
 #include "cli/meter.h"
 #include "cli/names.h"
@@ -30,17 +28,15 @@ struct Contender {
 void Join(Rank& rank, Contender& contender) {
   const bool nccl = contender.time == &Timings::nccl;
   if (!rank.on_gpu() && (nccl || contender.time == &Timings::chunked)) return;
-  const auto config = Make<Config>(allfold_config_new);
-
-  Check(allfold_config_set_option(config.get(), "backend", nccl ? "nccl" : "native"));
-  Check(allfold_config_set_option(config.get(), "algorithm", nccl ? "auto" : contender.name));
+  const Config config = NewConfig(
+      {{"backend", nccl ? "nccl" : "native"}, {"algorithm", nccl ? "auto" : contender.name}});
   std::vector<int32_t> members(rank.world_size());
   std::iota(members.begin(), members.end(), 0);
   try {
     contender.comm = Make<Comm>(allfold_comm_new_group, rank.comm(), members.data(), members.size(),
                                 config.get());
   } catch (const LibraryError& error) {
-    if (error.code() != ALLFOLD_ERROR_CODE_UNSUPPORTED) throw;
+    if (error.code != ALLFOLD_ERROR_CODE_UNSUPPORTED) throw;
     if (rank.prints()) std::printf("# Without %s: %s\n", contender.name, error.what());
   }
   rank.Fence();

@@ -3,7 +3,6 @@ load("//bazel:cc.bzl", "allfold_cc_binary")
 allfold_cc_binary(
     name = "cpu_bench",
     srcs = [
-        "bfloat16.h",
         "main.cc",
         "mpi.cc",
         "mpi.h",

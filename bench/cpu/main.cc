@@ -12,19 +12,18 @@
 #include <stdexcept>
 #include <system_error>
 
-#include "bench/cpu/bfloat16.h"
 #include "bench/cpu/mpi.h"
 #include "bench/flags.h"
-#include "bench/join.h"
 #include "bench/suite.h"
 #include "bench/values.h"
+#include "client/reference.h"
 
 namespace allfold::bench {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 using AllReduce = std::function<void(const Case&, const void* input, void* output)>;
-using Buffer = std::unique_ptr<allfold_buffer, void (*)(allfold_buffer*)>;
+using client::Buffer, client::Join, client::Make;
 
 constexpr size_t kBytesPerRun = size_t{16} << 20;
 constexpr size_t kLeastCalls = 3;
@@ -32,20 +31,14 @@ constexpr size_t kMostCalls = 200;
 constexpr const char* kTimeout = "30s";
 constexpr std::chrono::seconds kCaseLimit(120);
 
-Buffer NewBuffer(size_t bytes) {
-  allfold_buffer* buffer = nullptr;
-  Check(allfold_buffer_new(ALLFOLD_DEVICE_CPU, bytes, &buffer));
-  return {buffer, allfold_buffer_free};
-}
-
 // One rank's side of the harness. `control` lines the ranks up and collects their figures.
 class Harness {
  public:
   Harness(allfold_comm* control, const Flags& flags)
       : control_(control),
         repeats_(flags.repeats),
-        input_(NewBuffer(flags.sizes.back())),
-        output_(NewBuffer(flags.sizes.back())) {}
+        input_(Make<Buffer>(allfold_buffer_new, ALLFOLD_DEVICE_CPU, flags.sizes.back())),
+        output_(Make<Buffer>(allfold_buffer_new, ALLFOLD_DEVICE_CPU, flags.sizes.back())) {}
 
   Result Measure(const Case& what, const AllReduce& all_reduce) {
     void* input = allfold_buffer_get_data(input_.get());
@@ -76,21 +69,17 @@ class Harness {
   void Fill(const Case& what, void* input) {
     ++seed_;
     const int rank = allfold_comm_get_rank(control_);
+    const auto type = static_cast<reference::Type>(what.dtype);
     for (size_t i = 0; i < what.count(); ++i) {
-      if (what.dtype == ALLFOLD_DTYPE_FLOAT32) {
-        static_cast<float*>(input)[i] = Value(seed_, rank, i);
-      } else {
-        static_cast<uint16_t*>(input)[i] = Narrow(Value(seed_, rank, i));
-      }
+      PutBits(type, Encode(type, Value(seed_, rank, i)), input, i);
     }
   }
 
   // The index of the first wrong element, or -1.
   double FindWrong(const Case& what, const void* output) const {
+    const auto type = static_cast<reference::Type>(what.dtype);
     for (size_t i = 0; i < what.count(); ++i) {
-      const float value = what.dtype == ALLFOLD_DTYPE_FLOAT32
-                              ? static_cast<const float*>(output)[i]
-                              : Widen(static_cast<const uint16_t*>(output)[i]);
+      const double value = Decode(type, GetBits(type, output, i));
       if (value != SumOfValues(seed_, what.ranks, i)) return static_cast<double>(i);
     }
     return -1;
@@ -117,11 +106,12 @@ struct Contender {
 // `ids` has one for the control communicator, then one for each tuning.
 int RunRank(const Flags& flags, const std::vector<Tuning>& tunings,
             const std::vector<allfold_unique_id>& ids, int rank, int ranks, const Mpi* mpi) {
-  const Comm control = Join(ids[0], rank, ranks, ALLFOLD_DEVICE_CPU, kTimeout, {});
+  const Comm control = Join(ids[0], rank, ranks, Tuning().Configure(ALLFOLD_DEVICE_CPU, kTimeout));
   std::vector<Comm> comms;
   std::vector<Contender> contenders;
   for (const Tuning& tuning : tunings) {
-    comms.push_back(Join(ids[comms.size() + 1], rank, ranks, ALLFOLD_DEVICE_CPU, kTimeout, tuning));
+    comms.push_back(
+        Join(ids[comms.size() + 1], rank, ranks, tuning.Configure(ALLFOLD_DEVICE_CPU, kTimeout)));
     contenders.push_back(
         {tuning.name, [comm = comms.back().get()](const Case& what, const void* in, void* out) {
            Check(
@@ -159,7 +149,7 @@ int Main(int argc, char** argv) {
   std::vector<Tuning> tunings = flags->tunings;
   if (flags->Selects("allfold")) tunings.insert(tunings.begin(), {"allfold", {}, false});
   std::vector<allfold_unique_id> ids(tunings.size() + 1);
-  for (allfold_unique_id& id : ids) Check(allfold_unique_id_generate(nullptr, &id));
+  for (allfold_unique_id& id : ids) id = client::NewId();
 
   if (Mpi::Launched()) {
     const Mpi mpi;

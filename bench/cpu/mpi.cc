@@ -1,12 +1,20 @@
 #include "bench/cpu/mpi.h"
 
 #include <array>
+#include <bit>
+#include <cstdint>
 #include <cstdlib>
-
-#include "bench/cpu/bfloat16.h"
 
 namespace allfold::bench {
 namespace {
+
+// bfloat16 conversions that vectorise, for numbers that are not NaN.
+constexpr float Widen(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
+
+constexpr uint16_t Narrow(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
 
 #ifdef __x86_64__
 [[gnu::target_clones("arch=x86-64-v4", "avx2", "default")]]

@@ -27,10 +27,8 @@ cuda_library(
 allfold_cc_library(
     name = "harness",
     srcs = [
-        "floors.cc",
         "main.cc",
         "measure.cc",
-        "measure.h",
         "nccl.cc",
         "ours.cc",
         "trace.cc",

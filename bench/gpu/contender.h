@@ -1,4 +1,4 @@
-// What the harness needs from anything that it times.
+// What the harness needs from anything that it times, and the timing itself.
 #ifndef ALLFOLD_BENCH_GPU_CONTENDER_H_
 #define ALLFOLD_BENCH_GPU_CONTENDER_H_
 
@@ -56,6 +56,14 @@ Entry NcclEntry(const std::string& library, bool shares_gpu);
 
 // vLLM's and TensorRT-LLM's kernels, in a build that has them.
 std::vector<Entry> FlashInferEntries();
+
+// Picks the fastest variant in a short trial, then takes the median of `repeats` runs, each as long
+// as its slowest rank. With `verify`, a wrong result is the Result's error. After an exception the
+// contender is not to be used again.
+Result Measure(Team& team, Contender& contender, const Case& what, int repeats, bool verify);
+
+// Keeps the GPUs busy for long enough to raise their clocks.
+void WarmUp(Team& team);
 
 }  // namespace allfold::bench
 

@@ -8,7 +8,6 @@
 
 #include "bench/flags.h"
 #include "bench/gpu/contender.h"
-#include "bench/gpu/measure.h"
 #include "bench/gpu/trace.h"
 #include "bench/suite.h"
 

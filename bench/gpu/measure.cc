@@ -1,22 +1,22 @@
 // Ranks that share a GPU deadlock if one waits for the whole device while another's kernel waits
 // for it. So whatever may do that (instantiating, uploading and destroying graphs, registering) is
 // a step of its own, taken by all ranks while every stream is idle.
-#include "bench/gpu/measure.h"
-
+// Times one contender on one case, the same way for all.
 #include <cuda.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cmath>
 
+#include "bench/gpu/contender.h"
 #include "bench/gpu/kernels.h"
 
 namespace allfold::bench {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-using Graph = std::unique_ptr<CUgraph_st, Releaser<cudaGraphDestroy>>;
-using GraphExec = std::unique_ptr<CUgraphExec_st, Releaser<cudaGraphExecDestroy>>;
+using Graph = client::Owner<CUgraph_st, cudaGraphDestroy>;
+using GraphExec = client::Owner<CUgraphExec_st, cudaGraphExecDestroy>;
 
 constexpr int kGraphCalls = 96;
 constexpr int kEagerCalls = 32;

@@ -1,11 +1,10 @@
-// allfold as a contender. Eager calls use unregistered buffers.
+// allfold as a contender, and the floors. Eager calls use unregistered buffers.
 #include <allfold.h>
 
 #include <utility>
 
 #include "bench/gpu/contender.h"
 #include "bench/gpu/kernels.h"
-#include "bench/join.h"
 
 namespace allfold::bench {
 namespace {
@@ -19,12 +18,12 @@ class Allfold : public Contender {
  public:
   Allfold(Team& team, const Tuning& tuning, bool fused)
       : comms_(team.size()), scoped_(!tuning.staged), fused_(fused) {
-    allfold_unique_id id;
-    Check(allfold_unique_id_generate(nullptr, &id));
+    const allfold_unique_id id = client::NewId();
     // The timeout is below the watchdog's limit, so that allfold gets to name the cause.
     team.Run([&](const Rank& rank) {
       if (rank.index == 0) max_blocks_ = rank.max_blocks;
-      comms_[rank.index] = Join(id, rank.index, team.size(), rank.device, "5s", tuning);
+      comms_[rank.index] =
+          client::Join(id, rank.index, team.size(), tuning.Configure(rank.device, "5s"));
     });
   }
 
@@ -74,8 +73,7 @@ class Allfold : public Contender {
   allfold_comm* comm(const Rank& rank) const { return comms_[rank.index].get(); }
 
   std::string Route(const Case& what, allfold_collective collective) const {
-    allfold_route route;
-    Check(allfold_comm_get_route(comms_[0].get(), collective, what.count(), what.dtype, &route));
+    const auto route = client::RouteOf(comms_[0].get(), what.count(), what.dtype, collective);
     return allfold_algorithm_get_name(route.algorithm);
   }
 
@@ -98,12 +96,34 @@ class Allfold : public Contender {
   uint64_t direct_calls_ = 0;
 };
 
+// What no all-reduce can beat: a launch, and one pass over the data.
+class EmptyKernel : public Contender {
+  std::vector<Variant> Variants(const Case& /*what*/) override { return {{"", LaunchEmpty}}; }
+};
+
+class PlainCopy : public Contender {
+  std::vector<Variant> Variants(const Case& what) override {
+    return {{"", [bytes = what.bytes](const Rank& rank) {
+               LaunchCopy(rank, rank.input.get(), bytes, rank.output.get());
+             }}};
+  }
+};
+
 Entry MakeEntry(const Tuning& tuning, bool fused, std::function<bool(const Case&)> serves) {
   return {tuning.name, std::move(serves),
           [=](Team& team) { return std::make_unique<Allfold>(team, tuning, fused); }};
 }
 
 }  // namespace
+
+std::vector<Entry> FloorEntries() {
+  const auto all_reduce = [](const Case& what) { return what.operation == Operation::kAllReduce; };
+  return {
+      {"empty", all_reduce, [](Team&) { return std::make_unique<EmptyKernel>(); }, false},
+      {"copy", [=](const Case& what) { return all_reduce(what) && what.mode != Mode::kHostTime; },
+       [](Team&) { return std::make_unique<PlainCopy>(); }, false},
+  };
+}
 
 Entry AllfoldEntry(const Tuning& tuning) {
   return MakeEntry(tuning, true, [](const Case&) { return true; });

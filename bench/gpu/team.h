@@ -18,15 +18,8 @@ namespace allfold::bench {
 // Throws unless `status` is success.
 void Check(cudaError_t status, std::source_location where = std::source_location::current());
 
-template <auto Release>
-struct Releaser {
-  template <typename T>
-  void operator()(T* resource) const {
-    Release(resource);
-  }
-};
-using DeviceMemory = std::unique_ptr<void, Releaser<cudaFree>>;
-using Event = std::unique_ptr<CUevent_st, Releaser<cudaEventDestroy>>;
+using DeviceMemory = client::Owner<void, cudaFree>;
+using Event = client::Owner<CUevent_st, cudaEventDestroy>;
 
 // Zeroed memory on the current device. Like freeing, this waits for the whole device, so no
 // collective may be running.
@@ -82,8 +75,8 @@ class Team {
 
   size_t max_bytes_;
   bool shares_gpu_ = false;
-  std::unique_ptr<Signals, Releaser<cudaFreeHost>> signals_;
-  std::vector<std::unique_ptr<CUstream_st, Releaser<cudaStreamDestroy>>> streams_;
+  client::Owner<Signals, cudaFreeHost> signals_;
+  std::vector<client::Owner<CUstream_st, cudaStreamDestroy>> streams_;
   std::vector<Rank> ranks_;
   std::unique_ptr<Threads> threads_;
 };

@@ -85,10 +85,13 @@ std::optional<uint64_t> ParseSize(std::string_view text) {
                                                            {"mib", 0x1p20},
                                                            {"g", 0x1p30},
                                                            {"gb", 0x1p30},
-                                                           {"gib", 0x1p30}});
+                                                           {"gib", 0x1p30},
+                                                           {"t", 0x1p40},
+                                                           {"tb", 0x1p40},
+                                                           {"tib", 0x1p40}});
   if (!bytes) return std::nullopt;
   // "1.1M" is rounded down, but a bare "1.5" has lost its unit.
-  if (*bytes != std::floor(*bytes) && text.find_first_of("kKmMgG") == std::string_view::npos)
+  if (*bytes != std::floor(*bytes) && text.find_first_of("kKmMgGtT") == std::string_view::npos)
     return std::nullopt;
   return static_cast<uint64_t>(*bytes);
 }

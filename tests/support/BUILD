@@ -8,6 +8,7 @@ allfold_cc_library(
     srcs = ["reference.cc"],
     hdrs = ["reference.h"],
     visibility = ["//visibility:public"],
+    deps = ["//client:reference"],
 )
 
 cuda_library(
@@ -46,6 +47,7 @@ allfold_cc_library(
         ":device_kernels",
         ":reference",
         "//capi:allfold",
+        "//client:api",
         "@allfold_cuda//:cudart",
         "@allfold_tools//:gtest",
     ],

@@ -41,17 +41,6 @@ void Require(bool condition, const std::string& expectation, Where where) {
   if (!condition) Fail("expected " + expectation, where);
 }
 
-Outcome::Outcome(allfold_error* error)
-    : code(allfold_error_get_code(error)),
-      rank(allfold_error_get_rank(error)),
-      message(allfold_error_get_message(error)) {
-  allfold_error_free(error);
-}
-
-std::string Outcome::Describe() const {
-  return ok() ? "success" : Text("error ", code, " of rank ", rank, ": ", message);
-}
-
 void Must(const Outcome& outcome, Where where) {
   if (!outcome.ok()) Fail(outcome.Describe(), where);
 }

@@ -9,9 +9,12 @@
 #include <string>
 #include <type_traits>
 
+#include "client/api.h"
+
 namespace allfold::multirank {
 
 struct Board;
+using client::Config, client::Options, client::Outcome;
 using Where = std::source_location;
 
 // Joins text and numbers.
@@ -38,19 +41,6 @@ void Doing(const std::string& step);
 
 [[noreturn]] void Fail(const std::string& message, Where where = Where::current());
 void Require(bool condition, const std::string& expectation, Where where = Where::current());
-
-// What a call returned.
-struct Outcome {
-  Outcome() = default;
-  Outcome(allfold_error* error);  // NOLINT(google-explicit-constructor): takes ownership.
-
-  bool ok() const { return code == ALLFOLD_ERROR_CODE_OK; }
-  std::string Describe() const;
-
-  allfold_error_code code = ALLFOLD_ERROR_CODE_OK;
-  int rank = ALLFOLD_RANK_NONE;
-  std::string message;
-};
 
 void Must(const Outcome& outcome, Where where = Where::current());
 

@@ -7,15 +7,6 @@ namespace {
 
 constexpr size_t kArenaBytes = size_t{32} << 20;
 
-Config NewConfig(const Options& options) {
-  allfold_config* config = nullptr;
-  Must(allfold_config_new(&config));
-  for (const auto& [name, value] : options) {
-    Must(allfold_config_set_option(config, name.c_str(), value.c_str()));
-  }
-  return Config(config);
-}
-
 }  // namespace
 
 uint64_t Comm::Draw() { return seed_ = reference::Mix(seed_); }
@@ -32,19 +23,6 @@ Outcome Comm::AwaitFailure() const {
     Outcome outcome = allfold_comm_check(get());
     if (!outcome.ok() || Now() > deadline) return outcome;
   }
-}
-
-allfold_route Comm::RouteOf(allfold_collective collective, uint64_t count,
-                            allfold_dtype dtype) const {
-  allfold_route route{};
-  Must(allfold_comm_get_route(get(), collective, count, dtype, &route));
-  return route;
-}
-
-uint64_t Comm::DirectCalls() const {
-  uint64_t calls = 0;
-  Must(allfold_comm_get_direct_calls(get(), &calls));
-  return calls;
 }
 
 std::vector<int> Comm::ParentRanks() const {
@@ -67,7 +45,11 @@ void Rank::Run(void (*body)(Rank&)) {
   comm_count_ = static_cast<uint64_t>((board_.scenario * 10'000) + round()) << 32;
   Doing("the start");
   Barrier();
-  body(*this);
+  try {
+    body(*this);
+  } catch (const client::LibraryError& error) {
+    Fail(error.what());
+  }
   Doing("the end");
   Quietly([] {});
 }
@@ -106,16 +88,12 @@ Config Rank::Configure(const Options& options) const {
   Options all = {{"timeout", Text(static_cast<int>(layout_.Timeout()), "s")}};
   if (on_nccl()) all.emplace_back("host_id", Text("machine", index_));
   all.insert(all.end(), options.begin(), options.end());
-  Config config = NewConfig(all);
-  Must(allfold_config_set_device(config.get(), device_));
-  return config;
+  return client::NewConfig(all, device_);
 }
 
 allfold_unique_id Rank::NewId() {
   kept_.clear();
-  allfold_unique_id id{};
-  Must(allfold_unique_id_generate(nullptr, &id));
-  return Exchange(id).back();  // Its maker need not be rank 0.
+  return Exchange(client::NewId()).back();  // Its maker need not be rank 0.
 }
 
 Outcome Rank::TryJoin(const Config& config, Comm& comm) {
@@ -143,7 +121,7 @@ Comm Rank::Group(const Comm& parent, const std::vector<int32_t>& members, const 
   allfold_comm* group = nullptr;
   Quietly([&] {
     if (!parent) return;
-    const Config config = options.empty() ? nullptr : NewConfig(options);
+    const Config config = options.empty() ? nullptr : client::NewConfig(options);
     Must(allfold_comm_new_group(parent.get(), members.data(), members.size(), config.get(), &group),
          where);
   });

@@ -20,13 +20,6 @@
 
 namespace allfold::multirank {
 
-template <auto kFree>
-struct Freer {
-  void operator()(auto* object) const { kFree(object); }
-};
-using Config = std::unique_ptr<allfold_config, Freer<allfold_config_free>>;
-using Options = std::vector<std::pair<std::string, std::string>>;
-
 // One rank's end of a communicator, or none.
 class Comm {
  public:
@@ -48,13 +41,17 @@ class Comm {
   Outcome Wait(int stream = 0) const;
   // Waits until this rank has heard of a failure.
   Outcome AwaitFailure() const;
-  allfold_route RouteOf(allfold_collective collective, uint64_t count, allfold_dtype dtype) const;
-  uint64_t DirectCalls() const;
+  allfold_route RouteOf(allfold_collective collective, uint64_t count, allfold_dtype dtype) const {
+    return client::RouteOf(get(), count, dtype, collective);
+  }
+  uint64_t DirectCalls() const {
+    return client::Get<uint64_t>(allfold_comm_get_direct_calls, get());
+  }
   std::vector<int> ParentRanks() const;
 
  private:
   Rank* owner_ = nullptr;
-  std::unique_ptr<allfold_comm, Freer<allfold_comm_free>> comm_;
+  client::Comm comm_;
   uint64_t seed_ = 0;
 };
 

@@ -1,5 +1,5 @@
-// The numerical contract in scalar code that shares nothing with the library, and data to test it
-// on. Arrays are in host memory and need no alignment.
+// The reference on whole arrays, the fused norm's, and data to test with. Like client/reference.h
+// it shares nothing with the library. Arrays are in host memory and need no alignment.
 #ifndef ALLFOLD_TESTS_SUPPORT_REFERENCE_H_
 #define ALLFOLD_TESTS_SUPPORT_REFERENCE_H_
 
@@ -8,31 +8,11 @@
 #include <string>
 #include <vector>
 
+#include "client/reference.h"
+
 namespace allfold::reference {
 
-// The numbers of these two are those of the C API, so a static_cast converts.
-enum class Type : uint8_t {
-  kInt8,
-  kUint8,
-  kInt32,
-  kUint32,
-  kInt64,
-  kUint64,
-  kFloat16,
-  kFloat32,
-  kFloat64,
-  kBfloat16,
-};
-enum class Op : uint8_t { kSum, kProd, kMax, kMin, kAvg };
-inline constexpr int kTypeCount = 10;
-inline constexpr int kOpCount = 5;
-
 using Bytes = std::vector<uint8_t>;
-
-size_t SizeOf(Type type);
-bool IsFloat(Type type);
-const char* NameOf(Type type);
-const char* NameOf(Op op);
 
 // Element `index` of an array of a float type, exactly.
 double Load(Type type, const void* array, size_t index);
@@ -73,9 +53,6 @@ Bytes Generate(Type type, size_t count, Flavour flavour, uint64_t seed, int rank
 // The inputs of all ranks.
 std::vector<Bytes> GenerateAll(Type type, size_t count, Flavour flavour, uint64_t seed,
                                int world_size);
-
-// A well-mixed function of its argument, the same on every platform.
-uint64_t Mix(uint64_t value);
 
 // Empty if the arrays have the same bits; else the first wrong element and how many there are.
 std::string Difference(const void* actual, const void* expected, size_t count, Type type);

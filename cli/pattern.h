@@ -1,6 +1,6 @@
-// Random inputs, and what an all-reduce must make of them. It shares no code with the library.
-#ifndef ALLFOLD_CLI_REFERENCE_H_
-#define ALLFOLD_CLI_REFERENCE_H_
+// Random inputs, and what an all-reduce must make of them. Any rank can work out any other's input.
+#ifndef ALLFOLD_CLI_PATTERN_H_
+#define ALLFOLD_CLI_PATTERN_H_
 
 #include <allfold.h>
 
@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <span>
 #include <vector>
+
+#include "client/reference.h"
 
 namespace allfold::cli {
 
@@ -22,7 +24,7 @@ struct Problem {
 };
 
 struct Pattern {
-  size_t element_size = 0;
+  reference::Type type{};
   std::vector<uint8_t> input;  // One rank's.
   std::vector<uint8_t> expected;
   // In units in the last place. It is 0 but for an average in any order over a number of ranks
@@ -37,4 +39,4 @@ uint64_t CountWrong(const Pattern& pattern, std::span<const uint8_t> actual);
 
 }  // namespace allfold::cli
 
-#endif  // ALLFOLD_CLI_REFERENCE_H_
+#endif  // ALLFOLD_CLI_PATTERN_H_
