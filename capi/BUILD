@@ -28,7 +28,6 @@ allfold_cc_library(
         "boundary.h",
         "collectives.cc",
         "comm.cc",
-        "comm.h",
         "config.cc",
         "device.cc",
     ],

@@ -6,10 +6,14 @@
 
 #include <cstdint>
 
-#include "core/config/options.h"
+#include "core/comm/communicator.h"
 
 struct allfold_config {
   allfold::Options options;
+};
+
+struct allfold_comm {
+  allfold::Communicator::Pointer communicator;
 };
 
 namespace allfold::capi {
@@ -34,6 +38,10 @@ template <typename T>
 T* NotNull(T* pointer, const char* name) {
   if (pointer == nullptr) RefuseNull(name);
   return pointer;
+}
+
+inline Communicator& Unwrap(const allfold_comm* comm, const char* name = "comm") {
+  return *NotNull(comm, name)->communicator;
 }
 
 // The library's enums have the API's numbers, from 0 to `count` - 1.

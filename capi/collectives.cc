@@ -1,5 +1,5 @@
 // The collectives, their routes and their counters.
-#include "capi/comm.h"
+#include "capi/boundary.h"
 #include "core/call/arguments.h"
 
 using allfold::Collective;
@@ -12,8 +12,8 @@ using allfold::capi::Unwrap;
 
 namespace {
 
-constexpr int kCollectiveCount = ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM + 1;
-static_assert(static_cast<int>(Collective::kAllReduceRmsNorm) == kCollectiveCount - 1);
+static_assert(static_cast<int>(Collective::kAllReduceRmsNorm) ==
+              ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM);
 static_assert(allfold::FindDType(ALLFOLD_DTYPE_BFLOAT16)->dtype == allfold::DType::kBfloat16);
 static_assert(allfold::kReduceOpCount == ALLFOLD_OP_AVG + 1);
 static_assert(allfold::kBackendKindCount == ALLFOLD_BACKEND_NCCL + 1);
@@ -104,10 +104,10 @@ allfold_error* allfold_comm_alltoall_transpose(allfold_comm* comm, const void* i
 allfold_error* allfold_comm_get_route(const allfold_comm* comm, allfold_collective collective,
                                       uint64_t count, allfold_dtype dtype, allfold_route* route) {
   return Guard([&] {
-    const Shape shape = {
-        .collective = ToEnum<Collective>("collective", collective, kCollectiveCount),
-        .dtype = ToDType(dtype),
-        .count = collective == ALLFOLD_COLLECTIVE_BARRIER ? 0 : count};
+    Shape shape = {
+        .collective = ToEnum<Collective>("collective", collective, allfold::kCollectives.size()),
+        .dtype = ToDType(dtype)};
+    if (shape.traits().input != allfold::Length::kNone) shape.count = count;
     const allfold::Route chosen = Unwrap(comm).GetRoute(shape);
     *NotNull(route, "route") = {static_cast<allfold_backend>(chosen.backend),
                                 static_cast<allfold_algorithm>(chosen.algorithm), chosen.reason};
@@ -118,7 +118,7 @@ allfold_error* allfold_comm_get_counters(const allfold_comm* comm, allfold_backe
                                          allfold_algorithm algorithm, uint64_t* calls,
                                          uint64_t* bytes) {
   return Guard([&] {
-    const Communicator::Traffic traffic = Unwrap(comm).GetTraffic(
+    const Communicator::Counter& traffic = Unwrap(comm).GetCounter(
         ToEnum<allfold::BackendKind>("backend", backend, allfold::kBackendKindCount),
         ToEnum<allfold::Algorithm>("algorithm", algorithm, allfold::kAlgorithmCount));
     NotNull(calls, "calls");

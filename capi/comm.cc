@@ -1,12 +1,17 @@
 // A communicator's life: making it, watching it, changing its state and freeing it.
-#include "capi/comm.h"
-
 #include <bit>
 #include <utility>
 
+#include "capi/boundary.h"
+#include "core/bootstrap/join.h"
+
 using allfold::Communicator;
+using allfold::Registrations;
+using allfold::Settings;
+using allfold::bootstrap::ChannelOptions;
 using allfold::capi::Guard;
 using allfold::capi::NotNull;
+using allfold::capi::RefuseNull;
 using allfold::capi::Unwrap;
 
 namespace {
@@ -22,26 +27,36 @@ allfold_error* New(const allfold_config* config, allfold_comm** comm, const char
   });
 }
 
+allfold_error* Join(const allfold_config* config, allfold_comm** comm, bool by_launcher,
+                    const Communicator::Connect& connect) {
+  return New(config, comm, "comm", [&](const allfold::Options& options) {
+    return Communicator::Join(options, by_launcher, connect);
+  });
+}
+
 }  // namespace
 
 allfold_error* allfold_comm_new(const allfold_unique_id* id, int32_t rank, int32_t world_size,
                                 const allfold_config* config, allfold_comm** comm) {
-  return New(config, comm, "comm", [&](const allfold::Options& options) {
-    return Communicator::JoinById(std::bit_cast<allfold::bootstrap::UniqueId>(*NotNull(id, "id")),
-                                  rank, world_size, options);
+  if (id == nullptr) return Guard([] { RefuseNull("id"); });
+  return Join(config, comm, false, [=](const Settings&, const ChannelOptions& options) {
+    return JoinById(std::bit_cast<allfold::bootstrap::UniqueId>(*id), rank, world_size, options);
   });
 }
 
 allfold_error* allfold_comm_new_from_address(const char* host, uint16_t port, int32_t rank,
                                              int32_t world_size, const allfold_config* config,
                                              allfold_comm** comm) {
-  return New(config, comm, "comm", [&](const allfold::Options& options) {
-    return Communicator::JoinByAddress(NotNull(host, "host"), port, rank, world_size, options);
+  if (host == nullptr) return Guard([] { RefuseNull("host"); });
+  return Join(config, comm, false, [=](const Settings& settings, const ChannelOptions& options) {
+    return JoinByAddress(host, port, settings.token, rank, world_size, options);
   });
 }
 
 allfold_error* allfold_comm_new_from_env(const allfold_config* config, allfold_comm** comm) {
-  return New(config, comm, "comm", &Communicator::JoinByLauncher);
+  return Join(config, comm, true, [](const Settings& settings, const ChannelOptions& options) {
+    return JoinByLauncher(settings.token, options);
+  });
 }
 
 allfold_error* allfold_comm_new_group(allfold_comm* parent, const int32_t* ranks, size_t rank_count,
@@ -124,26 +139,26 @@ bool allfold_comm_is_shut_down(const allfold_comm* comm) {
 }
 
 allfold_error* allfold_comm_begin_capture_scope(allfold_comm* comm) {
-  return Guard([&] { Unwrap(comm).BeginCaptureScope(); });
+  return Guard([&] { Unwrap(comm).Change(&Registrations::BeginScope); });
 }
 
 allfold_error* allfold_comm_end_capture_scope(allfold_comm* comm) {
-  return Guard([&] { Unwrap(comm).EndCaptureScope(); });
+  return Guard([&] { Unwrap(comm).Change(&Registrations::EndScope); });
 }
 
 void allfold_comm_cancel_capture_scope(allfold_comm* comm) {
   // A failure here is the communicator's, so the next call reports it.
-  allfold_error_free(Guard([&] { Unwrap(comm).CancelCaptureScope(); }));
+  allfold_error_free(Guard([&] { Unwrap(comm).Change(&Registrations::CancelScope); }));
 }
 
 allfold_error* allfold_comm_register_buffer(allfold_comm* comm, const void* data, size_t size) {
-  return Guard([&] { Unwrap(comm).RegisterBuffer(data, size); });
+  return Guard([&] { Unwrap(comm).Change(&Registrations::Register, data, size); });
 }
 
 allfold_error* allfold_comm_unregister_buffer(allfold_comm* comm, const void* data) {
-  return Guard([&] { Unwrap(comm).UnregisterBuffer(data); });
+  return Guard([&] { Unwrap(comm).Change(&Registrations::Unregister, data); });
 }
 
 allfold_error* allfold_comm_clear_captures(allfold_comm* comm) {
-  return Guard([&] { Unwrap(comm).ClearCaptures(); });
+  return Guard([&] { Unwrap(comm).Change(&Registrations::ClearScopes); });
 }

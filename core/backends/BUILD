@@ -12,35 +12,26 @@ allfold_cc_library(
 )
 
 allfold_cc_library(
-    name = "startup",
-    srcs = ["startup.cc"],
-    hdrs = ["startup.h"],
+    name = "backends",
+    srcs = ["set.cc"],
+    hdrs = ["set.h"],
     deps = [
         ":backend",
+        "//core/backends/cuda",
+        "//core/backends/host",
+        "//core/backends/nccl",
         "//core/backends/nccl:library",
         "//core/config:agreement",
     ],
 )
 
-allfold_cc_library(
-    name = "backends",
-    srcs = ["backends.cc"],
-    hdrs = ["backends.h"],
-    deps = [
-        ":startup",
-        "//core/backends/cuda",
-        "//core/backends/host",
-        "//core/backends/nccl",
-    ],
-)
-
 allfold_cc_test(
-    name = "routing_test",
+    name = "set_test",
     size = "small",
-    srcs = ["routing_test.cc"],
+    srcs = ["set_test.cc"],
     copts = UNOPTIMISED,
     deps = [
-        ":startup",
+        ":backends",
         "//core/base:test_errors",
         "//core/bootstrap:test_ranks",
         "@allfold_tools//:gtest_main",

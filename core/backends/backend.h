@@ -1,4 +1,5 @@
-// What a communicator asks of the host, CUDA and NCCL back ends.
+// What a communicator asks of a back end. Backend itself is for calls that every rank makes; what
+// only some back ends can do is an interface of its own, which they hand out, as Registrar is.
 #ifndef ALLFOLD_CORE_BACKENDS_BACKEND_H_
 #define ALLFOLD_CORE_BACKENDS_BACKEND_H_
 

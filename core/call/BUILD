@@ -11,6 +11,7 @@ allfold_cc_library(
     hdrs = [
         "arguments.h",
         "call.h",
+        "collective.h",
     ],
     deps = [
         "//core/base",

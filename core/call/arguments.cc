@@ -1,5 +1,6 @@
 #include "core/call/arguments.h"
 
+#include <algorithm>
 #include <cmath>
 #include <string>
 
@@ -22,46 +23,30 @@ Extents ExtentsOf(const Call& call, int world_size) {
   const uint64_t size = OutputBytes(call.shape, world_size);
   if (size == 0) return extents;
   add({"input", call.input, InputBytes(call.shape, world_size), false});
-  if (call.shape.collective == Collective::kAllReduceRmsNorm) {
+  if (call.shape.traits().epilogue == Epilogue::kRmsNorm) {
     add({"residual", call.residual, size, false});
     add({"weight", call.weight, call.shape.columns * SizeOf(call.shape.dtype), false});
-    add({"residual_output", call.residual_output, size, true});
+    add({"residual_output", call.residual_output, size, true, 1});
   }
-  add({"output", call.output, size, true});
+  add({"output", call.output, size, true, 0});
   return extents;
 }
 
-// Whether the call works in place on this pair of its extents.
-bool IsInPlace(const Call& call, int rank, const Extents& extents, size_t first, size_t second) {
-  const Extent& source = extents.items[first];
-  const Extent& target = extents.items[second];
-  switch (call.shape.collective) {
-    case Collective::kAllGather:
-      return source.begin() == target.begin() + rank * source.size;
-    case Collective::kReduceScatter:
-      return target.begin() == source.begin() + rank * target.size;
-    case Collective::kAllToAllTranspose:
-      return false;
-    case Collective::kAllReduceRmsNorm:  // Input and output, or the two residuals.
-      return source.data == target.data && first <= 1 && first + second == 4;
-    default:
-      return source.data == target.data;
-  }
+// Whether the shorter is all of the longer, or this rank's own part of it.
+bool IsOwnPart(int rank, const Extent& shorter, const Extent& longer) {
+  if (shorter.size > longer.size) return IsOwnPart(rank, longer, shorter);
+  return shorter.begin() == longer.begin() + (shorter.size < longer.size ? rank * shorter.size : 0);
 }
 
-const char* OverlapRule(Collective collective) {
-  switch (collective) {
-    case Collective::kAllGather:
-      return "input must be apart from output, or exactly this rank's part of it";
-    case Collective::kReduceScatter:
-      return "output must be apart from input, or exactly this rank's part of it";
-    case Collective::kAllToAllTranspose:
-      return "the transpose does not work in place";
-    case Collective::kAllReduceRmsNorm:
-      return "only output may equal input, and residual_output may equal residual";
-    default:
-      return "they must be equal or apart";
+std::string OverlapRule(const Traits& traits) {
+  if (!traits.in_place) return std::string(traits.name) + " does not work in place";
+  if (traits.epilogue == Epilogue::kRmsNorm) {
+    return "only output may equal input, and residual_output may equal residual";
   }
+  if (traits.input == traits.output) return "they must be equal or apart";
+  return std::string(traits.input < traits.output ? "input must be apart from output"
+                                                  : "output must be apart from input") +
+         ", or exactly this rank's part of it";
 }
 
 }  // namespace
@@ -75,11 +60,11 @@ void CheckRank(const char* name, int rank, int world_size) {
 Shape MatrixShape(Collective collective, DType dtype, uint64_t rows, uint64_t columns,
                   int world_size) {
   Shape shape = {.collective = collective, .dtype = dtype, .columns = columns};
-  if (collective == Collective::kAllToAllTranspose && rows % world_size != 0) {
+  if (shape.traits().scatters && rows % world_size != 0) {
     Refuse("rows is " + std::to_string(rows) + ", which the world size, " +
            std::to_string(world_size) + ", does not divide");
   }
-  if (collective == Collective::kAllReduceRmsNorm && (columns == 0 || columns > kMaxHiddenSize)) {
+  if (shape.traits().epilogue == Epilogue::kRmsNorm && (columns == 0 || columns > kMaxHiddenSize)) {
     Refuse("hidden_size is " + std::to_string(columns) + "; it must be from 1 to " +
            std::to_string(kMaxHiddenSize));
   }
@@ -91,8 +76,8 @@ Shape MatrixShape(Collective collective, DType dtype, uint64_t rows, uint64_t co
 }
 
 void CheckShape(const Shape& shape, int world_size) {
-  const bool in_parts =
-      shape.collective == Collective::kAllGather || shape.collective == Collective::kReduceScatter;
+  const Traits& traits = shape.traits();
+  const bool in_parts = std::max(traits.input, traits.output) == Length::kCountForEachRank;
   uint64_t bytes = 0;
   if (__builtin_mul_overflow(shape.count, SizeOf(shape.dtype) * (in_parts ? world_size : 1),
                              &bytes) ||
@@ -101,7 +86,7 @@ void CheckShape(const Shape& shape, int world_size) {
            " overflows the largest buffer, which is below 2^48 bytes");
   }
   CheckRank("root", shape.root, world_size);
-  if (shape.collective == Collective::kAllReduceRmsNorm && !Is<kActivation>(shape.dtype)) {
+  if (traits.epilogue == Epilogue::kRmsNorm && !Is<kActivation>(shape.dtype)) {
     Refuse("the fused norm's dtype must be float16, bfloat16 or float32");
   }
 }
@@ -119,6 +104,7 @@ Extents CheckCall(const Call& call, int rank, int world_size) {
     Refuse("epsilon must be finite and not negative");
   }
   const Extents extents = ExtentsOf(call, world_size);
+  const Traits& traits = call.shape.traits();
   const size_t element_size = SizeOf(call.shape.dtype);
   // Backwards, so that a broadcast's output is not blamed on the input that stands in for it.
   for (size_t i = extents.count; i-- > 0;) {
@@ -131,9 +117,10 @@ Extents CheckCall(const Call& call, int rank, int world_size) {
     for (size_t j = i + 1; j < extents.count; ++j) {
       const Extent& later = extents.items[j];
       if (later.written && extent.begin() < later.begin() + later.size &&
-          later.begin() < extent.begin() + extent.size && !IsInPlace(call, rank, extents, i, j)) {
+          later.begin() < extent.begin() + extent.size &&
+          !(traits.in_place && later.may_replace == i && IsOwnPart(rank, extent, later))) {
         Refuse(std::string(extent.name) + " and " + later.name + " overlap; " +
-               OverlapRule(call.shape.collective));
+               OverlapRule(traits));
       }
     }
   }

@@ -17,6 +17,7 @@ struct Extent {
   const void* data;
   uint64_t size;
   bool written;
+  size_t may_replace = 0;  // Of one that is written: the index of its source in a call in place.
 
   uintptr_t begin() const { return reinterpret_cast<uintptr_t>(data); }
 };
@@ -30,7 +31,7 @@ struct Extents {
 
 void CheckRank(const char* name, int rank, int world_size);
 
-// The shape of a call on a matrix: the transpose or the fused norm.
+// The shape of a call on rows.
 Shape MatrixShape(Collective collective, DType dtype, uint64_t rows, uint64_t columns,
                   int world_size);
 

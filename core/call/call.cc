@@ -1,6 +1,5 @@
 #include "core/call/call.h"
 
-#include <array>
 #include <string>
 
 namespace allfold {
@@ -10,51 +9,24 @@ namespace {
 constexpr int kDetailShift = 12;
 constexpr uint64_t kDetailMask = (uint64_t{1} << 44) - 1;
 
-constexpr std::array kCollectives = {"all_reduce",         "all_gather",         "reduce_scatter",
-                                     "broadcast",          "alltoall_transpose", "barrier",
-                                     "all_reduce_rms_norm"};
-
-template <size_t N>
-std::string NameOf(const std::array<const char*, N>& names, uint64_t field) {
-  return (field & 15) < N ? names[field & 15] : "unknown";
-}
-
 }  // namespace
 
 std::string Describe(const Signature& signature) {
+  const uint64_t collective = signature.kind & 15;
   const DTypeRow* const dtype = FindDType(signature.kind >> 4 & 15);
-  const std::string name = NameOf(kCollectives, signature.kind);
-  const std::string start = name + "(" + std::to_string(signature.count) + " x " +
-                            (dtype != nullptr ? dtype->name : "unknown");
-  const std::string detail = std::to_string(signature.kind >> kDetailShift);
-  switch (static_cast<Collective>(signature.kind & 15)) {
-    case Collective::kAllReduce:
-    case Collective::kReduceScatter:
-      return start + ", " + NameOf(kReduceOpNames, signature.kind >> 8) + ")";
-    case Collective::kBroadcast:
-      return start + ", root " + detail + ")";
-    case Collective::kAllToAllTranspose:
-    case Collective::kAllReduceRmsNorm:
-      return start + ", rows of " + detail + ")";
-    case Collective::kAllGather:
-      return start + ")";
-    default:
-      return name + "()";
+  const uint64_t op = signature.kind >> 8 & 15;
+  if (collective >= kCollectives.size() || dtype == nullptr || op >= kReduceOpCount) {
+    return "unknown()";
   }
-}
-
-const char* CollectiveName(Collective collective) {
-  return kCollectives[static_cast<size_t>(collective)];
-}
-
-uint64_t InputBytes(const Shape& shape, int world_size) {
-  const uint64_t parts = shape.collective == Collective::kReduceScatter ? world_size : 1;
-  return parts * shape.count * SizeOf(shape.dtype);
-}
-
-uint64_t OutputBytes(const Shape& shape, int world_size) {
-  const uint64_t parts = shape.collective == Collective::kAllGather ? world_size : 1;
-  return parts * shape.count * SizeOf(shape.dtype);
+  const Traits& traits = kCollectives[collective];
+  const std::string detail = std::to_string(signature.kind >> kDetailShift);
+  std::string text = std::string(traits.name) + "(";
+  if (traits.input != Length::kNone) text += std::to_string(signature.count) + " x " + dtype->name;
+  if (traits.reduces && traits.epilogue == Epilogue::kNone)
+    text.append(", ").append(kReduceOpNames[op]);
+  if (traits.from_root) text += ", root " + detail;
+  if (traits.has_rows) text += ", rows of " + detail;
+  return text + ")";
 }
 
 Signature Sign(const Shape& shape) {

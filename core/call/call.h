@@ -6,20 +6,12 @@
 #include <string>
 
 #include "core/base/error.h"
+#include "core/call/collective.h"
 #include "kernels/types.h"
 
 namespace allfold {
 
-// The numbers of these three are those of the C API.
-enum class Collective : uint8_t {
-  kAllReduce,
-  kAllGather,
-  kReduceScatter,
-  kBroadcast,
-  kAllToAllTranspose,
-  kBarrier,
-  kAllReduceRmsNorm,
-};
+// The numbers of these two are those of the C API.
 enum class BackendKind : uint8_t { kHost, kCuda, kNccl };
 enum class Algorithm : uint8_t { kOneShot, kTwoShot, kChunked, kDelegated, kOrdered };
 
@@ -31,6 +23,8 @@ struct Shape {
   int root = 0;
   uint64_t count = 0;    // As in the C API, or rows * columns. Below 2^48 bytes in all.
   uint64_t columns = 0;  // Or the hidden size.
+
+  const Traits& traits() const { return TraitsOf(collective); }
 };
 
 // Arguments are checked before a back end sees them. A call with a count of 0 still runs, as a
@@ -47,11 +41,26 @@ struct Call {
   bool captured = false;  // Whether the stream is being captured into a graph.
 };
 
-// As in the C API, such as "all_reduce".
-const char* CollectiveName(Collective collective);
+inline uint64_t BytesOf(Length length, const Shape& shape, int world_size) {
+  const uint64_t times = length == Length::kCountForEachRank ? world_size : 1;
+  return length == Length::kNone ? 0 : times * shape.count * SizeOf(shape.dtype);
+}
+inline uint64_t InputBytes(const Shape& shape, int world_size) {
+  return BytesOf(shape.traits().input, shape, world_size);
+}
+inline uint64_t OutputBytes(const Shape& shape, int world_size) {
+  return BytesOf(shape.traits().output, shape, world_size);
+}
 
-uint64_t InputBytes(const Shape& shape, int world_size);
-uint64_t OutputBytes(const Shape& shape, int world_size);
+// What one sender has for one rank, and each row of that.
+inline uint64_t PartBytes(const Shape& shape, int world_size) {
+  const uint64_t input = InputBytes(shape, world_size);
+  return shape.traits().scatters ? input / world_size : input;
+}
+inline uint64_t RowBytes(const Shape& shape, int world_size) {
+  return shape.traits().has_rows ? shape.columns * SizeOf(shape.dtype)
+                                 : PartBytes(shape, world_size);
+}
 
 // A shape in two words of 56 bits, which travel with each call.
 struct Signature {
@@ -65,7 +74,6 @@ Signature Sign(const Shape& shape);
 // Such as "all_reduce(8 x float32, sum)".
 std::string Describe(const Signature& signature);
 
-// The failures that every back end can meet, in the same words.
 Error MismatchError(int rank, const Signature& own, int peer, const Signature& peers);
 
 }  // namespace allfold

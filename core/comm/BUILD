@@ -6,15 +6,18 @@ allfold_cc_library(
     name = "comm",
     srcs = [
         "communicator.cc",
-        "communicator_setup.cc",
-        "communicator_state.cc",
+        "lifecycle.cc",
         "lineage.cc",
+        "registrations.cc",
         "residence.cc",
     ],
     hdrs = [
         "communicator.h",
+        "lifecycle.h",
         "lineage.h",
+        "registrations.h",
         "residence.h",
+        "stream_order.h",
     ],
     deps = [
         "//core/backends",

@@ -1,8 +1,8 @@
-// Calls and their outcome. Run is hot: unless it fails or logs, it allocates nothing.
 #include "core/comm/communicator.h"
 
 #include <algorithm>
 #include <chrono>
+#include <exception>
 #include <string>
 #include <thread>
 
@@ -18,7 +18,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr size_t kMaxReasonSize = 1024;
 constexpr auto kSpinTime = std::chrono::milliseconds(5);
 constexpr auto kLongestSleep = std::chrono::milliseconds(1);
 constexpr auto kInterruptPeriod = std::chrono::milliseconds(25);
@@ -39,44 +38,82 @@ void Pause(Clock::duration waited) {
 
 }  // namespace
 
-void Communicator::Poll() const {
-  for (const auto& backend : started_.backends) backend->Poll();
-}
-
-void Communicator::Check() const {
-  Poll();
-  health_.Check();
-}
-
-void Communicator::CheckRunning() const {
-  Check();
-  if (shut_down_) {
-    throw Error(ErrorCode::kInvalidState, "the communicator is shut down; restart it first");
+Communicator::Pointer Communicator::Join(const Options& options, bool by_launcher,
+                                         const Connect& connect) {
+  const TraceRange range("join");
+  Pointer joined(new Communicator(options.Resolve(nullptr), by_launcher));
+  Lifecycle& lifecycle = joined->lifecycle_;
+  std::unique_ptr<bootstrap::Channel> channel;
+  try {
+    channel = connect(lifecycle.settings(), lifecycle.channel_options());
+  } catch (const Error& error) {
+    throw Error(lifecycle.problem().value_or(error));
   }
+  joined->lineage_ = Lineage(channel->size());
+  lifecycle.Start(std::move(channel), std::nullopt);
+  return joined;
 }
 
+Communicator::Pointer Communicator::NewChild(const Options& options) const {
+  return Pointer(new Communicator(options.Resolve(&lifecycle_.settings()), false));
+}
+
+Communicator::Pointer Communicator::NewGroup(const int32_t* ranks, size_t count,
+                                             const Options& options) {
+  const TraceRange range("new_group");
+  const std::scoped_lock lock(mutex_);
+  Check();
+  const std::vector<int> members = AgreeOnMembers(lifecycle_.channel(), ranks, count);
+  Pointer group = NewChild(options);
+  group->lineage_ = lineage_.NextGroup(members);
+  auto channel = lifecycle_.channel().Split(members, group->lifecycle_.channel_options());
+  if (!channel) return nullptr;
+  group->lifecycle_.Start(std::move(channel), lifecycle_.topology().ranks_per_gpu);
+  group->lineage_.Enroll(group);
+  return group;
+}
+
+Communicator::Pointer Communicator::NewFromSurvivors(const Options& options) {
+  const TraceRange range("new_from_survivors");
+  lifecycle_.Poll();
+  if (!lifecycle_.health().failed()) {
+    throw Error(ErrorCode::kInvalidState,
+                "the communicator has not failed; abort it first, or make a group of it");
+  }
+  const std::scoped_lock lock(mutex_);
+  Pointer successor = NewChild(options);
+  auto [channel, members] = lifecycle_.channel().Regroup(successor->lifecycle_.channel_options());
+  successor->lineage_ = lineage_.NextSuccessor(members);
+  const Topology& topology = lifecycle_.topology();
+  successor->lifecycle_.Start(
+      std::move(channel), topology.is_group ? std::optional(topology.ranks_per_gpu) : std::nullopt);
+  successor->lineage_.Enroll(successor);
+  return successor;
+}
+
+// Unless it fails or logs, this allocates nothing.
 void Communicator::Run(Call call) {
-  const bool receives = call.shape.collective == Collective::kBroadcast && call.shape.root != rank_;
-  if (receives) call.input = call.output;
-  const Extents extents = CheckCall(call, rank_, world_size());
-  const Route route = ChooseRoute(call.shape, settings_, started_.situation);
+  const Settings& settings = lifecycle_.settings();
+  if (call.shape.traits().from_root && call.shape.root != rank()) call.input = call.output;
+  const Extents extents = CheckCall(call, rank(), world_size());
+  const Route route = ChooseRoute(call.shape, settings, lifecycle_.backends().situation);
   const uint64_t bytes = InputBytes(call.shape, world_size());
   const TraceRange range(CollectiveName(call.shape.collective), bytes);
 
   const std::scoped_lock lock(mutex_);
-  CheckRunning();
-  if (settings_.log == LogLevel::kDebug) {
-    Log(settings_, rank_, LogLevel::kDebug,
+  lifecycle_.CheckRunning();
+  if (settings.log == LogLevel::kDebug) {
+    Log(settings, rank(), LogLevel::kDebug,
         Describe(Sign(call.shape)) + " by " + BackendName(static_cast<int>(route.backend)) + " " +
             AlgorithmName(static_cast<int>(route.algorithm)));
   }
   if (device() == kCpuDevice) {
     residence_.Check(extents.view(), false);
-    channel_->CountCall();  // Before it blocks, so that a peer's goodbye releases it.
-    started_.Of(route.backend).Run(call, route.algorithm);
+    lifecycle_.channel().CountCall();  // Before it blocks, so that a peer's goodbye releases it.
+    lifecycle_.backends().Of(route.backend).Run(call, route.algorithm);
   } else {
     RunOnGpu(call, route, extents);
-    channel_->CountCall();  // Afterwards, since a call that CUDA refused was never made.
+    lifecycle_.channel().CountCall();  // Afterwards, since a call that CUDA refused was never made.
   }
   Counter& counter =
       counters_[static_cast<size_t>(route.backend)][static_cast<size_t>(route.algorithm)];
@@ -86,23 +123,12 @@ void Communicator::Run(Call call) {
 
 void Communicator::RunOnGpu(Call& call, const Route& route, const Extents& extents) {
   const device::Guard guard(device());
-  Backend& backend = started_.Of(route.backend);
   call.captured = device::IsCapturing(call.stream);
   // An eager native call only launches, which every capture mode allows.
   std::optional<device::RelaxedCapture> relaxed;
   if (call.captured || route.backend != BackendKind::kCuda) relaxed.emplace();
   residence_.Check(extents.view(), call.captured);
-  if (call.captured) {
-    backend.Run(call, route.algorithm);
-    return;
-  }
-  const std::optional<uint64_t> stream_id = device::StreamId(call.stream);
-  if (eager_backend_ != nullptr && (!stream_id || stream_id != eager_stream_id_)) {
-    eager_backend_->OrderBefore(call.stream);
-  }
-  backend.Run(call, route.algorithm);
-  eager_backend_ = &backend;
-  eager_stream_id_ = stream_id;
+  stream_order_.Run(lifecycle_.backends().Of(route.backend), call, route.algorithm);
 }
 
 bool Communicator::IsIdle(uintptr_t stream) const {
@@ -110,7 +136,7 @@ bool Communicator::IsIdle(uintptr_t stream) const {
     return device::IsIdle(stream);
   } catch (const Error& error) {
     // A kernel faulted, so this rank's collectives will never arrive: tell the peers now.
-    throw Error(health_.Fail(Blame(rank_, error)));
+    throw Error(lifecycle_.health().Fail(Blame(rank(), error)));
   }
 }
 
@@ -127,44 +153,73 @@ bool Communicator::Wait(uintptr_t stream, int64_t timeout_ms) const {
     const Clock::duration waited = Clock::now() - start;
     if (timeout_ms >= 0 && waited / std::chrono::milliseconds(1) >= timeout_ms) return false;
     if (waited >= next_interrupt) {
-      if (settings_.interrupted && settings_.interrupted()) throw InterruptedError(rank_);
+      const auto& interrupted = lifecycle_.settings().interrupted;
+      if (interrupted && interrupted()) throw InterruptedError(rank());
       next_interrupt = waited + kInterruptPeriod;
     }
     Pause(waited);
   }
   Check();  // A kernel records its failure just before it returns.
-  for (const auto& backend : started_.backends) {
-    if (!backend->TakeStoppedReplay()) continue;
+  lifecycle_.backends().ForEach([](Backend& backend) {
+    if (!backend.TakeStoppedReplay()) return;
     throw Error(ErrorCode::kInvalidState,
                 "a graph was replayed while the communicator was shut down, so its outputs are "
                 "not valid; restart the communicator first");
-  }
+  });
   return true;
-}
-
-void Communicator::Abort(std::string_view reason) {
-  Poll();  // An earlier failure on the GPU is the first cause.
-  std::string message = "rank " + std::to_string(rank_) + " aborted the communicator";
-  if (!reason.empty()) message.append(": ").append(reason.substr(0, kMaxReasonSize));
-  health_.Fail(Error(ErrorCode::kAborted, message, rank_));
 }
 
 Route Communicator::GetRoute(const Shape& shape) const {
   CheckShape(shape, world_size());
-  return ChooseRoute(shape, settings_, started_.situation);
-}
-
-Communicator::Traffic Communicator::GetTraffic(BackendKind backend, Algorithm algorithm) const {
-  const Counter& counter = counters_[static_cast<size_t>(backend)][static_cast<size_t>(algorithm)];
-  return {counter.calls, counter.bytes};
+  return ChooseRoute(shape, lifecycle_.settings(), lifecycle_.backends().situation);
 }
 
 uint64_t Communicator::DirectCalls() const {
   uint64_t calls = 0;
-  for (const auto& backend : started_.backends) {
-    if (Registrar* registrar = backend->registrar()) calls += registrar->DirectCalls();
-  }
+  lifecycle_.backends().ForEach([&](Backend& backend) {
+    if (Registrar* registrar = backend.registrar()) calls += registrar->DirectCalls();
+  });
   return calls;
+}
+
+void Communicator::SetShutDown(bool shut_down) {
+  const TraceRange range(shut_down ? "shutdown" : "restart");
+  const std::scoped_lock lock(mutex_);
+  Check();
+  if (lifecycle_.shut_down() == shut_down) return;
+  registrations_.CheckNoScope("a shutdown");
+  lifecycle_.SetShutDown(shut_down);
+  stream_order_.Reset();
+  registrations_.ForgetAll();
+  Check();  // The work that a shutdown waited for may have failed.
+}
+
+// All ranks take their groups in the order of the names. The first unfinished group in that order
+// then has all its members' attention, so groups that overlap cannot deadlock.
+void Communicator::SetGroupsShutDown(bool shut_down) {
+  const std::scoped_lock lock(mutex_);
+  Check();
+  const std::vector<Lineage::Descendant> groups = lineage_.Descendants();
+  std::string own = " ";
+  for (const Lineage::Descendant& group : groups) own += group.name + " ";
+  const std::vector<std::string> names =
+      lifecycle_.channel().AllGather(shut_down ? "shutting down groups" : "restarting groups", own);
+
+  std::exception_ptr first_error;
+  for (const Lineage::Descendant& group : groups) {
+    // A garbage collector frees a group at a different time on each rank.
+    const auto holds = [word = " " + group.name + " "](const std::string& list) {
+      return list.find(word) != std::string::npos;
+    };
+    if (std::ranges::count_if(names, holds) < group.communicator->world_size()) continue;
+    try {
+      group.communicator->SetShutDown(shut_down);
+    } catch (const Error&) {
+      // The members of the other groups are waiting.
+      if (!first_error) first_error = std::current_exception();
+    }
+  }
+  if (first_error) std::rethrow_exception(first_error);
 }
 
 }  // namespace allfold

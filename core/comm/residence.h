@@ -14,7 +14,6 @@ class ResidenceCheck {
   // For the CPU this neither loads nor initialises CUDA, so the process may still fork. It then
   // knows device memory only if the program had loaded the driver by now.
   explicit ResidenceCheck(int device);
-  ResidenceCheck() = default;
 
   // Throws kInvalidArgument.
   void Check(std::span<const Extent> extents, bool captured) const;
@@ -23,7 +22,7 @@ class ResidenceCheck {
   void CheckOnCpu(const Extent& extent) const;
   void CheckOnGpu(std::span<const Extent> extents, bool captured) const;
 
-  int device_ = kCpuDevice;
+  int device_;
   void* get_attributes_ = nullptr;  // The loaded driver's cuPointerGetAttributes; for the CPU only.
 };
 

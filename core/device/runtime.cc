@@ -1,7 +1,5 @@
 #include "core/device/runtime.h"
 
-#include <cuda.h>
-
 #include <array>
 #include <string>
 
@@ -14,36 +12,11 @@ namespace {
 // cuCtxGetDevice, for one, takes a second argument.
 constexpr unsigned kDriverAbi = 12000;
 
-struct Driver {
-  CUresult (*get_context)(CUcontext*);
-  CUresult (*set_context)(CUcontext);
-  CUresult (*get_device)(CUdevice*);
-  CUresult (*get_attributes)(unsigned, CUpointer_attribute*, void**, CUdeviceptr);
-};
-
-template <typename Function>
-void Resolve(const char* name, Function& function) {
-  function = reinterpret_cast<Function>(DriverFunction(name));
-}
-
-const Driver& GetDriver() {
-  static const Driver kDriver = [] {
-    Driver driver{};
-    Resolve("cuCtxGetCurrent", driver.get_context);
-    Resolve("cuCtxSetCurrent", driver.set_context);
-    Resolve("cuCtxGetDevice", driver.get_device);
-    Resolve("cuPointerGetAttributes", driver.get_attributes);
-    return driver;
-  }();
-  return kDriver;
-}
-
 // Asking for the device of a thread with no context is an error, which sanitizers report.
 std::optional<int> DeviceOfThread(CUcontext& context) {
-  const Driver& driver = GetDriver();
   CUdevice device = 0;
-  if (driver.get_context(&context) != CUDA_SUCCESS || context == nullptr ||
-      driver.get_device(&device) != CUDA_SUCCESS) {
+  if (ALLFOLD_DRIVER(cuCtxGetCurrent)(&context) != CUDA_SUCCESS || context == nullptr ||
+      ALLFOLD_DRIVER(cuCtxGetDevice)(&device) != CUDA_SUCCESS) {
     return std::nullopt;
   }
   return device;
@@ -64,14 +37,13 @@ int Current() {
 }
 
 Guard::Guard(int device) {
-  CUcontext context = nullptr;
-  if (DeviceOfThread(context) == device) return;
+  if (DeviceOfThread(previous_) == device) return;
+  restore_ = ALLFOLD_DRIVER(cuCtxSetCurrent);
   Check(cudaSetDevice(device), "selecting the CUDA device");
-  previous_ = context;
 }
 
 Guard::~Guard() {
-  if (previous_) (void)GetDriver().set_context(*previous_);
+  if (restore_ != nullptr) (void)restore_(previous_);
 }
 
 void* DriverFunction(const char* name) {
@@ -103,11 +75,10 @@ std::optional<Allocation> FindAllocation(const void* pointer) {
   std::array<void*, attributes.size()> values = {
       &type,       &allocation.base, &allocation.size, &allocation.id, &allocation.device,
       &legacy_ipc, &managed};
-  const CUresult status = GetDriver().get_attributes(
+  const CUresult status = ALLFOLD_DRIVER(cuPointerGetAttributes)(
       attributes.size(), attributes.data(), values.data(), reinterpret_cast<CUdeviceptr>(pointer));
   if (status == CUDA_ERROR_INVALID_VALUE) return std::nullopt;
-  // The runtime numbers its errors as the driver does.
-  Check(static_cast<cudaError_t>(status), "looking up a buffer");
+  Check(status, "looking up a buffer");
   if (type != CU_MEMORYTYPE_DEVICE && managed == 0) return std::nullopt;
   allocation.legacy_ipc = legacy_ipc != 0;
   allocation.managed = managed != 0;

@@ -2,14 +2,22 @@
 #ifndef ALLFOLD_CORE_DEVICE_RUNTIME_H_
 #define ALLFOLD_CORE_DEVICE_RUNTIME_H_
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <optional>
 
-struct CUctx_st;
+// Calls a driver function, which each place of use looks up once. libcuda is never linked.
+#define ALLFOLD_DRIVER(name)                                                           \
+  ([] {                                                                                \
+    static const auto kFunction =                                                      \
+        reinterpret_cast<decltype(&(name))>(::allfold::device::DriverFunction(#name)); \
+    return kFunction;                                                                  \
+  }())
 
 namespace allfold::device {
 
@@ -20,7 +28,21 @@ inline void Check(cudaError_t status, const char* doing) {
   if (status != cudaSuccess) Throw(status, doing);
 }
 
+// The driver's and the runtime's errors have the same numbers.
+inline void Check(CUresult status, const char* doing) {
+  Check(static_cast<cudaError_t>(status), doing);
+}
+
 inline cudaStream_t AsStream(uintptr_t stream) { return reinterpret_cast<cudaStream_t>(stream); }
+
+template <auto kRelease>
+struct Releaser {
+  void operator()(auto* handle) const { (void)kRelease(handle); }
+};
+
+// Owns a CUDA handle that `kRelease` gives back.
+template <typename T, auto kRelease>
+using Owned = std::unique_ptr<T, Releaser<kRelease>>;
 
 // The device of the thread's context, or 0 if it has none.
 int Current();
@@ -35,7 +57,8 @@ class Guard {
   ~Guard();
 
  private:
-  std::optional<CUctx_st*> previous_;
+  CUcontext previous_ = nullptr;
+  CUresult (*restore_)(CUcontext) = nullptr;  // Null if the device was current already.
 };
 
 // While it lives, this thread's calls neither fail under nor invalidate another stream's capture.

@@ -1,4 +1,4 @@
-load("//bazel:cc.bzl", "allfold_cc_library")
+load("//bazel:cc.bzl", "UNOPTIMISED", "allfold_cc_library", "allfold_cc_test")
 
 package(default_visibility = ["//core:above_routing"])
 
@@ -27,5 +27,16 @@ allfold_cc_library(
         ":routing",
         "//core/bootstrap:channel",
         "//core/device",
+    ],
+)
+
+allfold_cc_test(
+    name = "routing_test",
+    size = "small",
+    srcs = ["routing_test.cc"],
+    copts = UNOPTIMISED,
+    deps = [
+        ":routing",
+        "@allfold_tools//:gtest_main",
     ],
 )

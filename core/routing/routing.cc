@@ -27,14 +27,13 @@ bool NcclTakesLargeCalls(const Settings& settings, const Situation& situation) {
          !settings.deterministic && situation.world_size > 1;
 }
 
-bool IsAllReduce(Collective collective) {
-  return collective == Collective::kAllReduce || collective == Collective::kAllReduceRmsNorm;
+BackendKind NativeBackend(const Situation& situation) {
+  return situation.on_gpu ? BackendKind::kCuda : BackendKind::kHost;
 }
 
-Route NcclRoute(Collective collective, const Settings& settings, const char* reason) {
-  const bool reduces = IsAllReduce(collective) || collective == Collective::kReduceScatter;
-  return {BackendKind::kNccl,
-          reduces && settings.deterministic ? Algorithm::kOrdered : Algorithm::kDelegated, reason};
+Route NcclRoute(const Traits& traits, const Settings& settings, const char* reason) {
+  const bool ordered = traits.reduces && settings.deterministic;
+  return {BackendKind::kNccl, ordered ? Algorithm::kOrdered : Algorithm::kDelegated, reason};
 }
 
 }  // namespace
@@ -80,29 +79,34 @@ bool UsesNccl(const Settings& settings, const Situation& situation) {
           SwitchPointsOf(settings, situation).native_max_size != UINT64_MAX);
 }
 
+bool Uses(BackendKind backend, const Settings& settings, const Situation& situation) {
+  if (backend == BackendKind::kNccl) return UsesNccl(settings, situation);
+  return backend == NativeBackend(situation) && NativeObstacle(settings, situation) == nullptr;
+}
+
 Route ChooseRoute(const Shape& shape, const Settings& settings, const Situation& situation) {
+  const Traits& traits = shape.traits();
   if (const char* obstacle = NativeObstacle(settings, situation)) {
-    return NcclRoute(shape.collective, settings, obstacle);
+    return NcclRoute(traits, settings, obstacle);
   }
   const SwitchPoints limits = SwitchPointsOf(settings, situation);
   const uint64_t bytes =
       std::max(InputBytes(shape, situation.world_size), OutputBytes(shape, situation.world_size));
   const bool large = bytes > limits.native_max_size;
   if (large && NcclTakesLargeCalls(settings, situation)) {
-    return NcclRoute(shape.collective, settings, "the message is larger than native_max_size");
+    return NcclRoute(traits, settings, "the message is larger than native_max_size");
   }
 
-  const BackendKind native = situation.on_gpu ? BackendKind::kCuda : BackendKind::kHost;
-  if (!IsAllReduce(shape.collective)) {
+  const BackendKind native = NativeBackend(situation);
+  if (!traits.reduces || traits.scatters) {
     return {native, Algorithm::kOneShot, "this collective needs only one exchange"};
   }
   if (settings.algorithm) return {native, *settings.algorithm, "the option algorithm is set"};
   if (bytes <= limits.one_shot_max_size) {
     return {native, Algorithm::kOneShot, "the message fits one_shot_max_size"};
   }
-  if (situation.on_gpu && shape.collective == Collective::kAllReduceRmsNorm &&
-      !settings.one_shot_max_size && bytes <= 2 * limits.one_shot_max_size &&
-      situation.world_size > 2) {
+  if (situation.on_gpu && traits.epilogue == Epilogue::kRmsNorm && !settings.one_shot_max_size &&
+      bytes <= 2 * limits.one_shot_max_size && situation.world_size > 2) {
     return {native, Algorithm::kOneShot, "one-shot saves the fused norm a second kernel"};
   }
   if (bytes <= limits.two_shot_max_size) {

@@ -39,7 +39,8 @@ struct Route {
 // Why no call can take the native back end, or null if some can.
 const char* NativeObstacle(const Settings& settings, const Situation& situation);
 
-// Whether a call of some size would take NCCL.
+// Whether a call of some size would take that back end.
+bool Uses(BackendKind backend, const Settings& settings, const Situation& situation);
 bool UsesNccl(const Settings& settings, const Situation& situation);
 
 // One back end must be able to serve: no obstacle, or UsesNccl.

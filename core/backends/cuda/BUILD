@@ -11,25 +11,46 @@ allfold_cc_library(
 )
 
 allfold_cc_library(
+    name = "symmetric_memory",
+    srcs = ["symmetric_memory.cc"],
+    hdrs = ["symmetric_memory.h"],
+    deps = [
+        "//core/bootstrap",
+        "//core/device",
+    ],
+)
+
+allfold_cc_test(
+    name = "symmetric_memory_test",
+    size = "small",
+    srcs = ["symmetric_memory_test.cc"],
+    tags = ["gpu"],
+    deps = [
+        ":symmetric_memory",
+        "//core/bootstrap:test_ranks",
+        "//tests/support:reference",
+        "@allfold_tools//:gtest_main",
+    ],
+)
+
+allfold_cc_library(
     name = "cuda",
     srcs = [
         "backend.cc",
         "connect.cc",
         "connect.h",
-        "driver.h",
         "registry.cc",
         "registry.h",
         "resources.cc",
         "resources.h",
         "state_pool.cc",
         "state_pool.h",
-        "workspace.cc",
-        "workspace.h",
     ],
     hdrs = ["backend.h"],
     visibility = ["//core/backends:__pkg__"],
     deps = [
         ":launches",
+        ":symmetric_memory",
         "//core/backends:backend",
         "//core/device",
         "//kernels/cuda",

@@ -12,6 +12,7 @@
 #include "core/backends/cuda/registry.h"
 #include "core/backends/cuda/resources.h"
 #include "core/device/runtime.h"
+#include "core/device/stream.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/local.h"
 
@@ -44,7 +45,7 @@ class CudaBackend final : public Backend {
     resources_->Close();
     Drain();
     registry_.Reset();
-    if (resources_->workspaces) resources_->workspaces->UnmapAll();
+    if (resources_->workspaces) resources_->workspaces->Unmap();
     // A workspace returns to the device only when every rank has unmapped it.
     context_.channel.Barrier("releasing the workspaces");
   }
@@ -55,8 +56,7 @@ class CudaBackend final : public Backend {
     } catch (const Error& error) {
       // The peers may have launched, and would wait for this rank in vain.
       if (call.captured) throw;
-      throw Error(context_.health.Fail(
-          Error(error.code(), "rank " + std::to_string(rank()) + ": " + error.what(), rank())));
+      throw Error(context_.health.Fail(Blame(rank(), error)));
     }
   }
 
@@ -91,7 +91,7 @@ class CudaBackend final : public Backend {
 
   void Enqueue(const Call& call, Algorithm algorithm) {
     cudaStream_t stream = device::AsStream(call.stream);
-    if (call.captured) KeepStateFor(stream);
+    if (call.captured) graph_tie_.Tie(call.stream, resources_->state);
     gpu::Args shared = resources_->args;
     if (MayGoDirect(algorithm, OutputBytes(call.shape, shared.world), shared)) {
       shared.input_region = registry_.Locate(call.input, call.captured);
@@ -114,16 +114,6 @@ class CudaBackend final : public Backend {
         device::Check(cudaEventRecord(resources_->event.get(), stream), "recording an event");
       }
     });
-  }
-
-  void KeepStateFor(cudaStream_t stream) {
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    unsigned long long id = 0;  // NOLINT(google-runtime-int): CUDA's type.
-    cudaGraph_t graph = nullptr;
-    device::Check(cudaStreamGetCaptureInfo(stream, &status, &id, &graph), "examining a capture");
-    if (status != cudaStreamCaptureStatusActive || id == retained_by_) return;
-    RetainState(graph, resources_->state);
-    retained_by_ = id;
   }
 
   // Waits until the eager calls have finished and no replay is seen to be running. Throws the
@@ -158,7 +148,7 @@ class CudaBackend final : public Backend {
   Registry registry_;
   Health::Subscription abort_kernels_;
   bool ended_with_event_ = false;
-  std::optional<uint64_t> retained_by_;  // The latest capture that holds the state.
+  device::GraphTie graph_tie_;
 };
 
 }  // namespace

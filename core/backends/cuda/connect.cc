@@ -2,10 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
-#include <string>
-#include <vector>
 
-#include "core/bootstrap/share.h"
 #include "core/device/runtime.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/plan.h"
@@ -26,42 +23,20 @@ int LaneLimit(const BackendContext& context) {
   return std::min(share, context.settings.max_blocks.value_or(kDefaultLanes));
 }
 
-// Runs `step` on every rank. A CUDA error on any of them means that this back end cannot serve.
-template <typename Step>
-void Together(bootstrap::Channel& channel, const char* topic, Step step) {
-  std::string problem;
-  try {
-    step();
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::kCuda && error.code() != ErrorCode::kUnsupported) throw;
-    problem = error.what();
-  }
-  const std::vector<std::string> problems = channel.AllGather(topic, problem);
-  for (int rank = 0; rank < channel.size(); ++rank) {
-    if (problems[rank].empty()) continue;
-    throw Error(ErrorCode::kUnsupported,
-                "rank " + std::to_string(rank) + " has no peer access: " + problems[rank], rank);
-  }
-}
-
 // Happens once, as graphs keep these values.
-Workspaces& Reserve(const BackendContext& context, Resources& resources) {
-  size_t unit = 0;
-  Together(context.channel, "memory sharing",
-           [&] { unit = Workspaces::Granularity(resources.device); });
-  unit = std::ranges::max(context.channel.AllGatherValue("memory granularity", unit));
-  const int max_cluster = std::ranges::min(context.channel.AllGatherValue(
-      "cluster size", resources.has_hopper_features ? gpu::kMaxCluster : 1));
+SymmetricMemory& Reserve(const BackendContext& context, Resources& resources) {
   const Settings& settings = context.settings;
   const int world = context.channel.size();
-  const size_t bytes = std::max(settings.workspace_size / unit * unit, unit);
-  Workspaces& workspaces = resources.workspaces.emplace(resources.device, world, bytes);
+  SymmetricMemory& workspaces = resources.workspaces.emplace(
+      context.channel, resources.device, SymmetricMemory::Place::kDevice, settings.workspace_size);
+  const int max_cluster = std::ranges::min(context.channel.AllGatherValue(
+      "cluster size", resources.has_hopper_features ? gpu::kMaxCluster : 1));
 
   gpu::Args& args = resources.args;
   args.rank = context.channel.rank();
   args.world = world;
-  args.layout = gpu::MakeLayout(std::min(bytes, settings.workspace_size), world, LaneLimit(context),
-                                max_cluster);
+  args.layout = gpu::MakeLayout(std::min(workspaces.bytes(), settings.workspace_size), world,
+                                LaneLimit(context), max_cluster);
   // Pushing sends the same bytes in fewer trips, but passes through local memory four times as
   // often. Only where the ranks share that memory does going direct pay before chunking does.
   if (context.topology.ranks_per_gpu > 1) args.layout.push_only_bytes = kSharedPushBytes / world;
@@ -73,29 +48,19 @@ Workspaces& Reserve(const BackendContext& context, Resources& resources) {
   return workspaces;
 }
 
-void MapAndCheck(const BackendContext& context, Resources& resources, Workspaces& workspaces) {
+void MapAndCheck(const BackendContext& context, Resources& resources, SymmetricMemory& workspaces) {
   bootstrap::Channel& channel = context.channel;
   const gpu::Args& args = resources.args;
   cudaStream_t stream = resources.stream.get();
 
-  bootstrap::Descriptor own;
-  Together(channel, "workspace allocation", [&] {
-    own = workspaces.Allocate(args.rank);
+  workspaces.Map(channel);
+  Together(channel, "emptying the workspace", [&] {
     device::Check(cudaMemsetAsync(args.workspaces[0], 0xff, workspaces.bytes(), stream),
                   "emptying the workspace");
     resources.Finish("emptying the workspace");
   });
 
-  const std::vector<bootstrap::Descriptor> peers = bootstrap::ShareDescriptors(channel, own.get());
-  Together(channel, "workspace mapping", [&] {
-    for (int peer = 0; peer < args.world; ++peer) {
-      if (peer == args.rank) continue;
-      if (!peers[peer].valid()) {
-        throw Error(ErrorCode::kUnsupported,
-                    "rank " + std::to_string(peer) + " is in another network namespace");
-      }
-      workspaces.Import(peer, peers[peer]);
-    }
+  Together(channel, "writing to the peers", [&] {
     if (context.settings.testing.fail_peer_check) return;
     device::Check(gpu::LaunchWriteStamps(args, stream), "writing to the peers");
     resources.Finish("writing to the peers");
@@ -121,12 +86,12 @@ void MapAndCheck(const BackendContext& context, Resources& resources, Workspaces
 }  // namespace
 
 void Connect(const BackendContext& context, Resources& resources) {
-  Workspaces& workspaces =
+  SymmetricMemory& workspaces =
       resources.workspaces ? *resources.workspaces : Reserve(context, resources);
   try {
     MapAndCheck(context, resources, workspaces);
   } catch (...) {
-    workspaces.UnmapAll();
+    workspaces.Unmap();
     throw;
   }
 }

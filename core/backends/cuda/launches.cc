@@ -20,49 +20,36 @@ bool MayGoDirect(Algorithm algorithm, uint64_t bytes, const gpu::Args& args) {
 
 gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args) {
   const Shape& shape = call.shape;
+  const Traits& traits = shape.traits();
   const Signature signature = Sign(shape);
   args.signature = {signature.kind, signature.count};
   args.input = static_cast<const char*>(call.input);
   args.output = static_cast<char*>(call.output);
-  args.bytes = shape.count * SizeOf(shape.dtype);
-  args.row_bytes = shape.columns * SizeOf(shape.dtype);
+  args.bytes = PartBytes(shape, args.world);
+  args.row_bytes = traits.reduces && !traits.has_rows ? 0 : RowBytes(shape, args.world);
+  args.input_stride = traits.scatters ? args.bytes : 0;
   args.dtype = shape.dtype;
   args.op = shape.op;
   args.eager = !call.captured;
-  args.root = -1;
+  args.root = traits.from_root ? shape.root : -1;
   // A peer picks its kernel by the alignment of its own buffers, and would use it on these.
   if ((reinterpret_cast<uintptr_t>(call.input) | reinterpret_cast<uintptr_t>(call.output)) %
           sizeof(gpu::Vec) !=
       0) {
     args.input_region = args.output_region = {};
   }
-  if (args.bytes == 0) return gpu::Kernel::kCopy;
-
-  switch (shape.collective) {
-    case Collective::kAllReduce:
-      return AllReduceKernel(algorithm, args);
-    case Collective::kAllReduceRmsNorm:
-      args.residual = static_cast<const char*>(call.residual);
-      args.weight = static_cast<const char*>(call.weight);
-      args.residual_output = static_cast<char*>(call.residual_output);
-      args.epsilon = call.epsilon;
-      return algorithm == Algorithm::kOneShot && gpu::FitsOneShotRmsNorm(args)
-                 ? gpu::Kernel::kOneShotRmsNorm
-                 : AllReduceKernel(algorithm, args);
-    case Collective::kReduceScatter:
-      args.input_stride = args.bytes;
-      return gpu::Kernel::kReduceScatter;
-    case Collective::kAllToAllTranspose:
-      args.bytes /= args.world;
-      args.input_stride = args.bytes;
-      return gpu::Kernel::kCopy;
-    case Collective::kBroadcast:
-      args.root = shape.root;
-      [[fallthrough]];
-    default:
-      args.row_bytes = args.bytes;
-      return gpu::Kernel::kCopy;
+  if (args.bytes == 0 || !traits.reduces) return gpu::Kernel::kCopy;
+  if (traits.scatters) return gpu::Kernel::kReduceScatter;
+  if (traits.epilogue == Epilogue::kRmsNorm) {
+    args.residual = static_cast<const char*>(call.residual);
+    args.weight = static_cast<const char*>(call.weight);
+    args.residual_output = static_cast<char*>(call.residual_output);
+    args.epsilon = call.epsilon;
+    if (algorithm == Algorithm::kOneShot && gpu::FitsOneShotRmsNorm(args)) {
+      return gpu::Kernel::kOneShotRmsNorm;
+    }
   }
+  return AllReduceKernel(algorithm, args);
 }
 
 }  // namespace allfold::cuda

@@ -30,7 +30,7 @@ void ForEachLaunch(const Call& call, Algorithm algorithm, gpu::Args args, Launch
     done += args.bytes;
     if (done == bytes) break;
   }
-  if (call.shape.collective == Collective::kAllReduceRmsNorm && bytes != 0 &&
+  if (call.shape.traits().epilogue == Epilogue::kRmsNorm && bytes != 0 &&
       kernel != gpu::Kernel::kOneShotRmsNorm) {
     args.input = args.output = static_cast<char*>(call.output);
     args.bytes = bytes;

@@ -11,20 +11,11 @@
 #include <utility>
 
 #include "core/backends/cuda/state_pool.h"
-#include "core/backends/cuda/workspace.h"
+#include "core/backends/cuda/symmetric_memory.h"
+#include "core/device/runtime.h"
 #include "kernels/cuda/layout.h"
 
 namespace allfold::cuda {
-
-struct StreamDeleter {
-  void operator()(cudaStream_t stream) const { (void)cudaStreamDestroy(stream); }
-};
-struct EventDeleter {
-  void operator()(cudaEvent_t event) const { (void)cudaEventDestroy(event); }
-};
-struct ImportDeleter {
-  void operator()(void* address) const { (void)cudaIpcCloseMemHandle(address); }
-};
 
 // It refers to nothing else, so that it can outlive its communicator while kernels finish.
 struct Resources {
@@ -46,11 +37,11 @@ struct Resources {
   int device;
   bool has_hopper_features = false;
   std::shared_ptr<const StateBlock> state;
-  std::unique_ptr<CUstream_st, StreamDeleter> stream;  // Private, for housekeeping.
-  std::unique_ptr<CUevent_st, EventDeleter> event;
-  std::optional<Workspaces> workspaces;
+  device::Owned<CUstream_st, cudaStreamDestroy> stream;  // Private, for housekeeping.
+  device::Owned<CUevent_st, cudaEventDestroy> event;
+  std::optional<SymmetricMemory> workspaces;
   // The peers' registered allocations, by rank and key.
-  std::map<std::pair<int, uint64_t>, std::unique_ptr<void, ImportDeleter>> imports;
+  std::map<std::pair<int, uint64_t>, device::Owned<void, cudaIpcCloseMemHandle>> imports;
   gpu::Args args{};           // The communicator's part.
   uint32_t eager_blocks = 0;  // Launched so far.
 };

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <vector>
 
-#include "core/backends/cuda/driver.h"
+#include "core/device/runtime.h"
 
 namespace allfold::cuda {
 namespace {
@@ -66,26 +66,11 @@ class Pool {
 
 std::shared_ptr<const StateBlock> AcquireState() {
   ContextId context = 0;
-  Check(ALLFOLD_DRIVER(cuCtxGetId)(nullptr, &context), "identifying the CUDA context");
+  device::Check(ALLFOLD_DRIVER(cuCtxGetId)(nullptr, &context), "identifying the CUDA context");
   return {new StateBlock(Pool::Get().Take(context)), [context](const StateBlock* block) {
             Pool::Get().Give(context, *block);
             delete block;
           }};
-}
-
-void RetainState(cudaGraph_t graph, const std::shared_ptr<const StateBlock>& block) {
-  using Reference = std::shared_ptr<const StateBlock>;
-  auto reference = std::make_unique<Reference>(block);
-  cudaUserObject_t object = nullptr;
-  device::Check(
-      cudaUserObjectCreate(
-          &object, reference.get(), [](void* held) { delete static_cast<Reference*>(held); }, 1,
-          cudaUserObjectNoDestructorSync),
-      "tying state to a graph");
-  [[maybe_unused]] const Reference* const owned_by_object = reference.release();
-  const cudaError_t retained = cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove);
-  if (retained != cudaSuccess) (void)cudaUserObjectRelease(object, 1);
-  device::Check(retained, "tying state to a graph");
 }
 
 }  // namespace allfold::cuda

@@ -5,8 +5,6 @@
 #ifndef ALLFOLD_CORE_BACKENDS_CUDA_STATE_POOL_H_
 #define ALLFOLD_CORE_BACKENDS_CUDA_STATE_POOL_H_
 
-#include <cuda_runtime_api.h>
-
 #include <cstdint>
 #include <memory>
 
@@ -29,9 +27,6 @@ struct StateBlock {
 
 // From the current context's pool. The contents are left over from earlier use.
 std::shared_ptr<const StateBlock> AcquireState();
-
-// Has `graph`, and whatever is made from it, keep the block out of the pool.
-void RetainState(cudaGraph_t graph, const std::shared_ptr<const StateBlock>& block);
 
 }  // namespace allfold::cuda
 

@@ -53,36 +53,36 @@ class Runner {
         algorithm_(algorithm),
         rank_(exchange.rank()),
         size_(exchange.size()),
-        bytes_(call.shape.count * SizeOf(call.shape.dtype)),
+        bytes_(InputBytes(call.shape, size_)),
         input_(static_cast<const std::byte*>(call.input)),
         output_(static_cast<std::byte*>(call.output)) {}
 
   void Run() {
+    const Traits& traits = call_.shape.traits();
     if (bytes_ == 0) return Barrier();
-    switch (call_.shape.collective) {
-      case Collective::kAllReduce:
-        return AllReduce();
-      case Collective::kAllGather:
-        return AllGather();
-      case Collective::kReduceScatter:
-        return ReduceScatter();
-      case Collective::kBroadcast:
-        return Broadcast();
-      case Collective::kAllToAllTranspose:
-        return Transpose();
-      case Collective::kBarrier:
-        return Barrier();
-      case Collective::kAllReduceRmsNorm:
-        return AllReduceRmsNorm();
+    if (!traits.reduces) return Move();
+    if (!traits.scatters && algorithm_ != Algorithm::kOneShot && size_ > 1) {
+      TwoShotAllReduce();
+    } else {
+      Deliver([&](const Piece& piece) { Fold(piece, output_ + piece.offset); });
     }
+    if (traits.epilogue == Epilogue::kRmsNorm) Normalize();
   }
 
  private:
   void Begin(size_t bytes) { exchange_.Begin(Sign(call_.shape), algorithm_, bytes); }
 
-  // Shows the whole input of each rank that `sends` to all.
+  // Shows each rank the part that each sender has for it.
   template <typename Consume>
-  void Share(bool sends, Consume consume) {
+  void Deliver(Consume consume) {
+    if (!call_.shape.traits().scatters) return Share(consume);
+    Scatter(Parts(exchange_, bytes_, bytes_ / size_), consume);
+  }
+
+  // Shows the whole input of each sender to all.
+  template <typename Consume>
+  void Share(Consume consume) {
+    const bool sends = !call_.shape.traits().from_root || call_.shape.root == rank_;
     const size_t piece = std::min(bytes_, exchange_.capacity());
     Begin(piece);
     for (size_t offset = 0; offset < bytes_; offset += piece) {
@@ -125,11 +125,6 @@ class Runner {
     exchange_.Round();
   }
 
-  void AllReduce() {
-    if (algorithm_ != Algorithm::kOneShot && size_ > 1) return TwoShotAllReduce();
-    Share(true, [&](const Piece& piece) { Fold(piece, output_ + piece.offset); });
-  }
-
   // Each reduced piece travels in the free place of the round that scatters the next, so n pieces
   // take n + 1 rounds. In place, a piece of the input is overwritten only after it was sent.
   void TwoShotAllReduce() {
@@ -152,8 +147,7 @@ class Runner {
     gather();
   }
 
-  void AllReduceRmsNorm() {
-    AllReduce();
+  void Normalize() {
     AddRmsNorm(isa_, {.dtype = call_.shape.dtype,
                       .rows = call_.shape.count / call_.shape.columns,
                       .hidden_size = call_.shape.columns,
@@ -164,37 +158,20 @@ class Runner {
                       .residual_output = static_cast<std::byte*>(call_.residual_output)});
   }
 
-  void ReduceScatter() {
-    Scatter(Parts(exchange_, size_ * bytes_, bytes_),
-            [&](const Piece& piece) { Fold(piece, output_ + piece.offset); });
-  }
-
-  void AllGather() {
-    Share(true, [&](const Piece& piece) {
-      for (int peer = 0; peer < size_; ++peer) {
-        Copy(piece.sources[peer], piece.bytes, output_ + peer * bytes_ + piece.offset);
-      }
-    });
-  }
-
-  void Broadcast() {
-    const int root = call_.shape.root;
-    Share(rank_ == root, [&](const Piece& piece) {
-      Copy(piece.sources[root], piece.bytes, output_ + piece.offset);
-    });
-  }
-
-  // A piece may begin and end in the middle of a row.
-  void Transpose() {
-    const size_t row_bytes = call_.shape.columns * SizeOf(call_.shape.dtype);
-    Scatter(Parts(exchange_, bytes_, bytes_ / size_), [&](const Piece& piece) {
+  // Sets the senders' parts side by side. A piece may begin and end in the middle of a row.
+  void Move() {
+    const size_t row_bytes = RowBytes(call_.shape, size_);
+    Deliver([&](const Piece& piece) {
+      const auto senders = call_.shape.traits().from_root
+                               ? piece.sources.subspan(call_.shape.root, 1)
+                               : piece.sources;
       size_t row = piece.offset / row_bytes;
       size_t column = piece.offset % row_bytes;
       for (size_t done = 0; done < piece.bytes; ++row, column = 0) {
         const size_t bytes = std::min(row_bytes - column, piece.bytes - done);
-        for (int peer = 0; peer < size_; ++peer) {
-          Copy(piece.sources[peer] + done, bytes,
-               output_ + (row * size_ + peer) * row_bytes + column);
+        for (size_t sender = 0; sender < senders.size(); ++sender) {
+          Copy(senders[sender] + done, bytes,
+               output_ + (row * senders.size() + sender) * row_bytes + column);
         }
         done += bytes;
       }
@@ -207,7 +184,7 @@ class Runner {
   Algorithm algorithm_;
   int rank_;
   int size_;
-  size_t bytes_;  // Of `count` elements.
+  size_t bytes_;  // Of the input.
   const std::byte* input_;
   std::byte* output_;
   std::array<const std::byte*, kMaxWorldSize> sources_;

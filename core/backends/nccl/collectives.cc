@@ -23,7 +23,7 @@ class Steps {
         stream_(device::AsStream(call.stream)),
         input_(static_cast<const std::byte*>(call.input)),
         output_(static_cast<std::byte*>(call.output)),
-        bytes_(shape_.count * SizeOf(shape_.dtype)),
+        bytes_(PartBytes(shape_, link.size())),
         scratch_(scratch.data()),
         slot_(SlotBytes(scratch.size(), link.size())) {}
 
@@ -49,17 +49,16 @@ class Steps {
   }
 
   void Transpose() {
-    const uint64_t row = shape_.columns * SizeOf(shape_.dtype);
-    const uint64_t block = bytes_ / link_.size();
+    const uint64_t row = RowBytes(shape_, link_.size());
     const uint64_t tile = std::max<uint64_t>(slot_ / row, 1) * row;
-    for (uint64_t done = 0; done < block; done += tile) {
-      const uint64_t chunk = std::min(tile, block - done);
+    for (uint64_t done = 0; done < bytes_; done += tile) {
+      const uint64_t chunk = std::min(tile, bytes_ - done);
       std::byte* output = output_ + done * link_.size();
       if (chunk == row) {  // A single row, however long, can arrive where it belongs.
-        AllToAll(input_ + done, block, row, output, row);
+        AllToAll(input_ + done, bytes_, row, output, row);
         continue;
       }
-      AllToAll(input_ + done, block, chunk, scratch_, slot_);
+      AllToAll(input_ + done, bytes_, chunk, scratch_, slot_);
       device::Check(
           LaunchJoinColumns(scratch_, slot_, link_.size(), chunk / row, row, output, stream_),
           "launching the transpose");
@@ -107,7 +106,7 @@ class Steps {
   cudaStream_t stream_;
   const std::byte* input_;
   std::byte* output_;
-  uint64_t bytes_;  // Of shape_.count elements.
+  uint64_t bytes_;  // Of a part.
   std::byte* scratch_;
   uint64_t slot_;
 };
@@ -116,47 +115,31 @@ class Steps {
 
 void Enqueue(Link& link, std::span<std::byte> scratch, const Call& call, Algorithm algorithm) {
   const Shape& shape = call.shape;
-  const uint64_t bytes = shape.count * SizeOf(shape.dtype);
-  const bool ordered = algorithm == Algorithm::kOrdered;
+  const Traits& traits = shape.traits();
+  const uint64_t bytes = InputBytes(shape, link.size());
   cudaStream_t stream = device::AsStream(call.stream);
   Steps steps(link, scratch, call);
 
-  switch (bytes == 0 ? Collective::kBarrier : shape.collective) {
-    case Collective::kBarrier:
-      link.AllReduce(scratch.data(), scratch.data(), {.count = 1}, stream);
-      break;
-    case Collective::kAllReduce:
-    case Collective::kAllReduceRmsNorm:
-      if (ordered) {
-        steps.OrderedAllReduce();
-      } else {
-        link.AllReduce(call.input, call.output, shape, stream);
-      }
-      if (shape.collective == Collective::kAllReduce) break;
-      device::Check(gpu::LaunchAddRmsNorm(call.output, call.residual, call.weight,
-                                          shape.count / shape.columns,
-                                          static_cast<uint32_t>(shape.columns), shape.dtype,
-                                          call.epsilon, call.output, call.residual_output, stream),
-                    "launching the RMSNorm");
-      break;
-    case Collective::kReduceScatter:
-      if (ordered) {
-        steps.OrderedReduceScatter();
-      } else {
-        link.ReduceScatter(call.input, call.output, shape, stream);
-      }
-      break;
-    case Collective::kAllGather:
-      link.AllGather(call.input, call.output, bytes, stream);
-      break;
-    case Collective::kBroadcast:
-      link.Broadcast(link.rank() == shape.root ? call.input : call.output, call.output, bytes,
-                     shape.root, stream);
-      break;
-    case Collective::kAllToAllTranspose:
-      steps.Transpose();
-      break;
+  if (bytes == 0) return link.AllReduce(scratch.data(), scratch.data(), {.count = 1}, stream);
+  if (traits.reduces && algorithm == Algorithm::kOrdered) {
+    traits.scatters ? steps.OrderedReduceScatter() : steps.OrderedAllReduce();
+  } else if (traits.reduces) {
+    traits.scatters ? link.ReduceScatter(call.input, call.output, shape, stream)
+                    : link.AllReduce(call.input, call.output, shape, stream);
+  } else if (traits.scatters) {
+    steps.Transpose();
+  } else if (traits.from_root) {
+    link.Broadcast(link.rank() == shape.root ? call.input : call.output, call.output, bytes,
+                   shape.root, stream);
+  } else {
+    link.AllGather(call.input, call.output, bytes, stream);
   }
+  if (traits.epilogue != Epilogue::kRmsNorm) return;
+  device::Check(
+      gpu::LaunchAddRmsNorm(call.output, call.residual, call.weight, shape.count / shape.columns,
+                            static_cast<uint32_t>(shape.columns), shape.dtype, call.epsilon,
+                            call.output, call.residual_output, stream),
+      "launching the RMSNorm");
 }
 
 }  // namespace allfold::nccl

@@ -1,4 +1,4 @@
-// The seven collectives in terms of NCCL's.
+// The collectives in terms of NCCL's.
 #ifndef ALLFOLD_CORE_BACKENDS_NCCL_COLLECTIVES_H_
 #define ALLFOLD_CORE_BACKENDS_NCCL_COLLECTIVES_H_
 

@@ -59,9 +59,9 @@ class Session {
   const bool deterministic_;
   int device_ = 0;
   Link link_;
-  Owned<std::byte, cudaFree> memory_;
+  device::Owned<std::byte, cudaFree> memory_;
   std::span<std::byte> scratch_;
-  Owned<CUstream_st, cudaStreamDestroy> stream_;  // For connecting.
+  device::Owned<CUstream_st, cudaStreamDestroy> stream_;  // For connecting.
   std::unique_ptr<Tracker> tracker_;
 
   std::mutex owner_mutex_;

@@ -28,7 +28,7 @@ Tracker::Tracker(cudaStream_t stream) {
 
 void Tracker::Begin(const Call& call) {
   cudaStream_t stream = device::AsStream(call.stream);
-  if (call.captured) PinGraph(stream);
+  if (call.captured) graph_tie_.Tie(call.stream, graphs_);
   Check(Count(kStarted, stream), "launching a collective");
   if (!call.captured) ++eager_calls_;
 }
@@ -56,25 +56,6 @@ void Tracker::WaitForEagerCalls() { (void)cudaEventSynchronize(last_eager_.get()
 bool Tracker::Idle() const {
   const uint64_t done = finished();  // Read first, so that a call in between looks unfinished.
   return page_->counts[kEagerDone] == eager_calls_ && done == started();
-}
-
-// CUDA releases a graph's user objects once it, its copies and their replays are all gone.
-void Tracker::PinGraph(cudaStream_t stream) {
-  cudaStreamCaptureStatus state = cudaStreamCaptureStatusNone;
-  unsigned long long capture = 0;  // NOLINT(google-runtime-int): CUDA's type.
-  cudaGraph_t graph = nullptr;
-  Check(cudaStreamGetCaptureInfo(stream, &state, &capture, &graph), "examining a capture");
-  if (state != cudaStreamCaptureStatusActive || capture == last_capture_) return;
-
-  cudaUserObject_t pin = nullptr;
-  const auto unpin = [](void* graphs) { --*static_cast<std::atomic<int>*>(graphs); };
-  Check(cudaUserObjectCreate(&pin, &graphs_, unpin, 1, cudaUserObjectNoDestructorSync),
-        "following a graph");
-  ++graphs_;
-  const cudaError_t status = cudaGraphRetainUserObject(graph, pin, 1, cudaGraphUserObjectMove);
-  if (status != cudaSuccess) (void)cudaUserObjectRelease(pin, 1);
-  Check(status, "following a graph");
-  last_capture_ = capture;
 }
 
 cudaError_t Tracker::Count(Counter counter, cudaStream_t stream) {

@@ -10,20 +10,12 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <optional>
 
 #include "core/call/call.h"
+#include "core/device/runtime.h"
+#include "core/device/stream.h"
 
 namespace allfold::nccl {
-
-template <auto kRelease>
-struct Releaser {
-  void operator()(auto* handle) const { (void)kRelease(handle); }
-};
-
-// Owns a CUDA handle that `kRelease` gives back.
-template <typename T, auto kRelease>
-using Owned = std::unique_ptr<T, Releaser<kRelease>>;
 
 // Must outlive the work and the graphs that it tracks. Its destructor waits for the device.
 class Tracker {
@@ -43,7 +35,7 @@ class Tracker {
   bool failed() const { return page_->failed != 0; }
   uint64_t started() const { return page_->counts[kStarted]; }
   uint64_t finished() const { return page_->counts[kEagerDone] + page_->counts[kReplayedDone]; }
-  bool HasGraphs() const { return graphs_ > 0; }
+  bool HasGraphs() const { return graphs_.use_count() > 1; }
   // No eager call is on a stream, and no replayed one is running.
   bool Idle() const;
 
@@ -57,17 +49,16 @@ class Tracker {
     std::array<std::atomic<uint64_t>, kCounters> counts;
   };
 
-  void PinGraph(cudaStream_t stream);
   cudaError_t Count(Counter counter, cudaStream_t stream);
 
   std::unique_ptr<Page> page_ = std::make_unique<Page>();
-  Owned<void, cudaHostUnregister> pinned_;
+  device::Owned<void, cudaHostUnregister> pinned_;
   Page* device_page_ = nullptr;
-  Owned<uint64_t, cudaFree> counts_;
-  Owned<CUevent_st, cudaEventDestroy> last_eager_;
+  device::Owned<uint64_t, cudaFree> counts_;
+  device::Owned<CUevent_st, cudaEventDestroy> last_eager_;
   std::atomic<uint64_t> eager_calls_ = 0;
-  std::atomic<int> graphs_ = 0;
-  std::optional<uint64_t> last_capture_;
+  const std::shared_ptr<char> graphs_ = std::make_shared<char>();  // Each graph holds a copy.
+  device::GraphTie graph_tie_;
 };
 
 }  // namespace allfold::nccl

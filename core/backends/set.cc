@@ -1,10 +1,14 @@
-#include "core/backends/startup.h"
+#include "core/backends/set.h"
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <string>
 #include <utility>
 
+#include "core/backends/cuda/backend.h"
+#include "core/backends/host/backend.h"
+#include "core/backends/nccl/backend.h"
 #include "core/base/log.h"
 #include "core/config/agreement.h"
 
@@ -22,7 +26,7 @@ std::optional<std::string> TryStart(BackendKind kind, const BackendContext& cont
     if (error.code() == ErrorCode::kUnsupported && !context.health.failed()) return error.what();
     throw Error(context.health.Fail(Blame(context.channel.rank(), error)));
   }
-  started.backends.push_back(std::move(backend));
+  started.Add(kind, std::move(backend));
   return std::nullopt;
 }
 
@@ -61,44 +65,72 @@ std::optional<std::string> FindNcclObstacle(const BackendContext& context, Topol
   return std::nullopt;
 }
 
+struct Candidate {
+  BackendKind kind;
+  std::unique_ptr<Backend> (*make)(const BackendContext&);
+  decltype(&FindNcclObstacle) find_obstacle;  // Null where only starting tells.
+  bool Situation::* works;
+  LogLevel level;  // Of the line that says why it cannot serve.
+  const char* route;
+};
+
+// In the order of starting. Whether routing needs one may depend on how the earlier ones fared.
+constexpr std::array<Candidate, kBackendKindCount> kCandidates = {{
+    {BackendKind::kHost, host::MakeBackend, nullptr, &Situation::native_works, LogLevel::kWarn,
+     "native"},
+    {BackendKind::kCuda, cuda::MakeBackend, nullptr, &Situation::native_works, LogLevel::kWarn,
+     "native"},
+    {BackendKind::kNccl, nccl::MakeBackend, FindNcclObstacle, &Situation::nccl_works,
+     LogLevel::kInfo, "NCCL"},
+}};
+
 }  // namespace
+
+void StartedBackends::Add(BackendKind kind, std::unique_ptr<Backend> backend) {
+  by_kind_[static_cast<size_t>(kind)] = backend.get();
+  newest_first_.insert(newest_first_.begin(), std::move(backend));
+}
+
+void StartedBackends::Release() {
+  while (!newest_first_.empty()) newest_first_.erase(newest_first_.begin());
+}
+
+std::unique_ptr<Backend> MakeBackend(BackendKind kind, const BackendContext& context) {
+  return std::ranges::find(kCandidates, kind, &Candidate::kind)->make(context);
+}
 
 StartedBackends StartBackends(const BackendContext& context, Topology& topology,
                               const Providers& providers) {
   const Settings& settings = context.settings;
-  const int rank = context.channel.rank();
-  StartedBackends started = {Summarize(topology, settings.device != kCpuDevice), {}};
-  Situation& situation = started.situation;
+  StartedBackends started;
+  Situation& situation = started.situation = Summarize(topology, settings.device != kCpuDevice);
+  // By route: why it cannot serve.
+  std::map<std::string, std::string> problems = {
+      {"NCCL", "the option backend is native; set it to auto"}};
+  if (const char* obstacle = NativeObstacle(settings, situation)) problems["native"] = obstacle;
 
-  std::optional<std::string> native_problem;
-  if (const char* obstacle = NativeObstacle(settings, situation)) {
-    native_problem = obstacle;
-  } else {
-    native_problem = TryStart(situation.on_gpu ? BackendKind::kCuda : BackendKind::kHost, context,
-                              providers, started);
-    situation.native_works = !native_problem;
-    if (native_problem) Log(settings, rank, LogLevel::kWarn, "no native route: " + *native_problem);
+  for (const Candidate& candidate : kCandidates) {
+    if (!Uses(candidate.kind, settings, situation)) continue;
+    std::optional<std::string> problem;
+    if (candidate.find_obstacle != nullptr)
+      problem = candidate.find_obstacle(context, topology, providers);
+    if (!problem) problem = TryStart(candidate.kind, context, providers, started);
+    if (!problem) continue;
+    situation.*candidate.works = false;
+    problems[candidate.route] = *problem;
+    Log(settings, context.channel.rank(), candidate.level,
+        std::string("no ") + candidate.route + " route: " + *problem);
   }
 
-  std::optional<std::string> nccl_problem;
-  if (UsesNccl(settings, situation)) {
-    nccl_problem = FindNcclObstacle(context, topology, providers);
-    if (!nccl_problem) nccl_problem = TryStart(BackendKind::kNccl, context, providers, started);
-    situation.nccl_works = !nccl_problem;
-    if (nccl_problem) Log(settings, rank, LogLevel::kInfo, "no NCCL route: " + *nccl_problem);
-  }
-
-  if (!started.backends.empty()) return started;
-  const std::string cause = native_problem.value_or("");
+  if (started.size() != 0) return started;
   if (!situation.on_gpu) {
     throw Error(
         ErrorCode::kUnsupported,
         "a communicator on the CPU runs on one machine's shared memory, never on NCCL, but " +
-            cause);
+            problems["native"]);
   }
   throw Error(ErrorCode::kUnsupported,
-              "these ranks need NCCL (" + cause + "), but " +
-                  nccl_problem.value_or("the option backend is native; set it to auto"));
+              "these ranks need NCCL (" + problems["native"] + "), but " + problems["NCCL"]);
 }
 
 }  // namespace allfold

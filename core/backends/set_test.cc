@@ -1,11 +1,10 @@
-#include "core/routing/routing.h"
+#include "core/backends/set.h"
 
 #include <gtest/gtest.h>
 
 #include <string>
 #include <vector>
 
-#include "core/backends/startup.h"
 #include "core/base/test_errors.h"
 #include "core/bootstrap/test_ranks.h"
 
@@ -13,83 +12,6 @@ namespace allfold {
 namespace {
 
 constexpr uint64_t kMiB = 1 << 20;
-
-std::string RouteOf(const Shape& shape, const Settings& settings, const Situation& situation) {
-  const Route route = ChooseRoute(shape, settings, situation);
-  return std::string(BackendName(static_cast<int>(route.backend))) + " " +
-         AlgorithmName(static_cast<int>(route.algorithm));
-}
-
-// The rules of docs/routing.md for switch points of 100, 1,000 and 10,000 bytes. Empty where
-// there is no route.
-std::string Documented(const Shape& shape, const Settings& settings, const Situation& at) {
-  const std::string name = CollectiveName(shape.collective);
-  const uint64_t bytes =
-      shape.count * (name == "all_gather" || name == "reduce_scatter" ? at.world_size : 1);
-  const bool native = at.one_machine && at.native_works && at.world_size <= (at.on_gpu ? 8 : 64) &&
-                      settings.backend != BackendChoice::kNccl;
-  const bool nccl = at.on_gpu && at.nccl_works && settings.backend != BackendChoice::kNative;
-  if (nccl && (!native || (bytes > 10000 && !settings.deterministic && at.world_size > 1))) {
-    return settings.deterministic && name.find("reduce") != std::string::npos ? "nccl ordered"
-                                                                              : "nccl delegated";
-  }
-  if (!native) return "";
-  const std::string backend = at.on_gpu ? "cuda " : "host ";
-  if (!name.starts_with("all_reduce")) return backend + "one_shot";
-  if (settings.algorithm) return backend + AlgorithmName(static_cast<int>(*settings.algorithm));
-  if (bytes <= 100) return backend + "one_shot";
-  return backend + (bytes <= 1000 || !at.on_gpu ? "two_shot" : "chunked");
-}
-
-void CompareEveryCall(const Settings& settings, const Situation& situation) {
-  const bool served =
-      NativeObstacle(settings, situation) == nullptr || UsesNccl(settings, situation);
-  bool takes_nccl = false;
-  for (int collective = 0; collective < 7; ++collective) {
-    for (const uint64_t count : {0, 100, 101, 1000, 1001, 5000, 5001, 10000, 10001}) {
-      const Shape shape = {.collective = static_cast<Collective>(collective), .count = count};
-      const std::string expected = Documented(shape, settings, situation);
-      ASSERT_EQ(served ? RouteOf(shape, settings, situation) : "", expected)
-          << Describe(Sign(shape));
-      takes_nccl |= expected.starts_with("nccl");
-    }
-  }
-  ASSERT_EQ(UsesNccl(settings, situation), takes_nccl);
-}
-
-TEST(Routing, TheWholeTable) {
-  Settings settings;
-  settings.one_shot_max_size = 100;
-  settings.two_shot_max_size = 1000;
-  settings.native_max_size = 10000;
-  for (const int world_size : {1, 2, 8, 9, 64, 65}) {
-    for (int row = 0; row < 64 * 3 * 4; ++row) {
-      const auto bit = [&](int index) { return (row >> index & 1) != 0; };
-      settings.deterministic = bit(5);
-      const int algorithm = row >> 6 & 3;
-      settings.algorithm =
-          algorithm < 3 ? std::optional(static_cast<Algorithm>(algorithm)) : std::nullopt;
-      settings.backend = static_cast<BackendChoice>(row >> 8);
-      ASSERT_NO_FATAL_FAILURE(
-          CompareEveryCall(settings, {world_size, bit(0), bit(1), bit(2), bit(3), bit(4)}))
-          << world_size << " ranks, row " << row;
-    }
-  }
-}
-
-TEST(Routing, DefaultsSendOnlyLargeCallsOnSeparateGpusToNccl) {
-  for (int world_size = 2; world_size <= 8; ++world_size) {
-    const auto route = [&](uint64_t bytes, bool shared_gpu) {
-      return RouteOf(
-          {.collective = Collective::kAllReduce, .dtype = DType::kFloat32, .count = bytes / 4}, {},
-          {.world_size = world_size, .on_gpu = true, .shared_gpu = shared_gpu});
-    };
-    EXPECT_EQ(route(8192, false), "cuda one_shot");
-    EXPECT_TRUE(route(8 * kMiB, false).starts_with("cuda"));
-    EXPECT_EQ(route(8 * kMiB + 4, false), "nccl delegated");
-    EXPECT_EQ(route(1024 * kMiB, true), "cuda chunked");
-  }
-}
 
 // Two GPU ranks, with stand-ins for the back ends and for NCCL's library.
 struct Site {

@@ -1,0 +1,114 @@
+#include "core/backends/cuda/symmetric_memory.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <bit>
+#include <string>
+
+#include "core/bootstrap/share.h"
+#include "core/device/runtime.h"
+
+namespace allfold::cuda {
+
+using device::Check;
+
+void Together(bootstrap::Channel& channel, const char* topic, const std::function<void()>& step) {
+  std::string problem;
+  try {
+    step();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kCuda && error.code() != ErrorCode::kUnsupported) throw;
+    problem = error.what();
+  }
+  const std::vector<std::string> problems = channel.AllGather(topic, problem);
+  for (int rank = 0; rank < channel.size(); ++rank) {
+    if (problems[rank].empty()) continue;
+    throw Error(ErrorCode::kUnsupported,
+                "rank " + std::to_string(rank) + " has no peer access: " + problems[rank], rank);
+  }
+}
+
+SymmetricMemory::SymmetricMemory(bootstrap::Channel& channel, int device, Place place, size_t bytes)
+    : device_(device), world_size_(channel.size()) {
+  properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties_.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  properties_.location = {CU_MEM_LOCATION_TYPE_DEVICE, device};
+  size_t unit = 0;
+  Together(channel, "memory sharing", [&] {
+    if (place == Place::kHost) {
+      int node = 0;  // Negative on a machine without NUMA.
+      Check(cudaDeviceGetAttribute(&node, cudaDevAttrHostNumaId, device), "finding the GPU's node");
+      properties_.location = {CU_MEM_LOCATION_TYPE_HOST_NUMA, std::max(node, 0)};
+    }
+    Check(ALLFOLD_DRIVER(cuMemGetAllocationGranularity)(&unit, &properties_,
+                                                        CU_MEM_ALLOC_GRANULARITY_MINIMUM),
+          "asking how memory can be shared");
+  });
+  unit = std::ranges::max(channel.AllGatherValue("memory granularity", unit));
+  bytes_ = std::max(bytes / unit * unit, unit);
+  Check(ALLFOLD_DRIVER(cuMemAddressReserve)(&base_, bytes_ * world_size_, 0, 0, 0),
+        "reserving addresses for the workspaces");
+}
+
+SymmetricMemory::~SymmetricMemory() {
+  try {
+    Unmap();
+    (void)ALLFOLD_DRIVER(cuMemAddressFree)(base_, bytes_ * world_size_);
+  } catch (...) {  // NOLINT(bugprone-empty-catch): CUDA has shut down, and freed it all.
+  }
+}
+
+char* SymmetricMemory::Of(int rank) const { return std::bit_cast<char*>(base_ + rank * bytes_); }
+
+void SymmetricMemory::Map(bootstrap::Channel& channel) {
+  bootstrap::Descriptor own;
+  CUmemGenericAllocationHandle handle = 0;
+  Together(channel, "workspace allocation", [&] {
+    Check(ALLFOLD_DRIVER(cuMemCreate)(&handle, bytes_, &properties_, 0),
+          "allocating the workspace (the option workspace_size sets its size)");
+    int fd = -1;
+    const CUresult exported = ALLFOLD_DRIVER(cuMemExportToShareableHandle)(
+        &fd, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    own = bootstrap::Descriptor(fd);
+    MapOne(channel.rank(), handle);
+    Check(exported, "exporting the workspace");
+    (void)fcntl(fd, F_SETFD, FD_CLOEXEC);
+  });
+
+  const std::vector<bootstrap::Descriptor> peers = bootstrap::ShareDescriptors(channel, own.get());
+  Together(channel, "workspace mapping", [&] {
+    for (int peer = 0; peer < world_size_; ++peer) {
+      if (peer == channel.rank()) continue;
+      if (!peers[peer].valid()) {
+        throw Error(ErrorCode::kUnsupported,
+                    "rank " + std::to_string(peer) + " is in another network namespace");
+      }
+      Check(ALLFOLD_DRIVER(cuMemImportFromShareableHandle)(
+                &handle, std::bit_cast<void*>(static_cast<intptr_t>(peers[peer].get())),
+                CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+            "importing a peer's workspace");
+      MapOne(peer, handle);
+    }
+  });
+}
+
+void SymmetricMemory::MapOne(int rank, CUmemGenericAllocationHandle handle) {
+  const CUdeviceptr address = base_ + rank * bytes_;
+  const CUresult mapped = ALLFOLD_DRIVER(cuMemMap)(address, bytes_, 0, handle, 0);
+  // From here on the mapping alone keeps the memory.
+  (void)ALLFOLD_DRIVER(cuMemRelease)(handle);
+  Check(mapped, "mapping a workspace");
+  mapped_.push_back(rank);
+  const CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, device_},
+                                  CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  Check(ALLFOLD_DRIVER(cuMemSetAccess)(address, bytes_, &access, 1),
+        "getting access to a workspace");
+}
+
+void SymmetricMemory::Unmap() {
+  for (const int rank : mapped_) (void)ALLFOLD_DRIVER(cuMemUnmap)(base_ + rank * bytes_, bytes_);
+  mapped_.clear();
+}
+
+}  // namespace allfold::cuda

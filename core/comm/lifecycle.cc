@@ -1,0 +1,138 @@
+#include "core/comm/lifecycle.h"
+
+#include <algorithm>
+#include <chrono>
+#include <exception>
+#include <string>
+#include <utility>
+
+#include "core/bootstrap/join.h"
+#include "core/config/agreement.h"
+#include "core/device/devices.h"
+#include "core/device/runtime.h"
+#include "core/routing/placement.h"
+
+namespace allfold {
+namespace {
+
+// How long a rank that already knows it will fail waits for peers to tell them why.
+constexpr std::chrono::nanoseconds kCourtesyTimeout = std::chrono::seconds(10);
+
+constexpr size_t kMaxReasonSize = 1024;
+
+int ChooseDevice(bool by_launcher) {
+  const int count = device::Count();
+  if (count == 0) return kCpuDevice;
+  return by_launcher ? bootstrap::LauncherLocalRank() % count : device::Current();
+}
+
+void CheckNcclSetting(const Settings& settings) {
+  if (settings.nccl_library.empty() || settings.backend == BackendChoice::kNative) return;
+  const nccl::Library library = nccl::Probe(settings.nccl_library);
+  if (library.version == 0) throw Error(ErrorCode::kUnsupported, library.problem);
+}
+
+}  // namespace
+
+Lifecycle::Lifecycle(Options::Resolved resolved, bool by_launcher)
+    : settings_(std::move(resolved.settings)), problem_(std::move(resolved.error)) {
+  if (problem_) return;
+  try {
+    if (settings_.device == kAutoDevice) settings_.device = ChooseDevice(by_launcher);
+    if (settings_.device != kCpuDevice) {
+      device::CheckOrdinal(settings_.device);
+      CheckNcclSetting(settings_);
+    }
+    const device::Scope scope(settings_.device);  // Making the context may fail too.
+    placement_ = FindPlacement(settings_);
+  } catch (const Error& error) {
+    problem_ = error;
+  }
+}
+
+Lifecycle::~Lifecycle() {
+  if (backends_.size() == 0) return;
+  channel_->SetTick([] {});
+  std::optional<device::Scope> scope;
+  try {
+    scope.emplace(settings_.device);
+  } catch (const std::exception& error) {
+    // CUDA has gone, as at exit. The back ends still have threads and descriptors to release.
+    Log(settings_, rank_, LogLevel::kDebug, error.what());
+  }
+  backends_.Release();
+}
+
+bootstrap::ChannelOptions Lifecycle::channel_options() const {
+  return {.health = &health_,
+          .timeout = problem_ ? std::min(settings_.timeout, kCourtesyTimeout) : settings_.timeout,
+          .interrupted = settings_.interrupted};
+}
+
+void Lifecycle::Start(std::unique_ptr<bootstrap::Channel> channel,
+                      std::optional<int> parent_ranks_per_gpu) {
+  channel_ = std::move(channel);
+  rank_ = channel_->rank();
+  failure_log_.emplace(health_, [this](const Error& cause) {
+    Log(settings_, rank_, LogLevel::kError, std::string("failed: ") + cause.what());
+  });
+  const std::string own(reinterpret_cast<const char*>(&placement_), sizeof(Placement));
+  for (const std::string& bytes : AgreeOnSettings(*channel_, settings_, problem_, own)) {
+    bytes.copy(reinterpret_cast<char*>(&topology_.ranks.emplace_back()), sizeof(Placement));
+  }
+  topology_.ranks_per_gpu = parent_ranks_per_gpu.value_or(CountRanksPerGpu(topology_.ranks));
+  topology_.is_group = parent_ranks_per_gpu.has_value();
+  const device::Scope scope(settings_.device);
+  backends_ = StartBackends({settings_, topology_, *channel_, health_}, topology_);
+  channel_->SetTick([this] { Poll(); });
+
+  const Route route = ChooseRoute({}, settings_, backends_.situation);
+  Log(settings_, rank_, LogLevel::kInfo,
+      "joined " + std::to_string(channel_->size()) + " ranks on " +
+          (settings_.device == kCpuDevice ? "the CPU"
+                                          : "CUDA device " + std::to_string(settings_.device)) +
+          "; back end " + BackendName(static_cast<int>(route.backend)) +
+          (route.backend == BackendKind::kNccl ? std::string(", as ") + route.reason : "") +
+          (backends_.size() > 1 ? ", and nccl above native_max_size" : ""));
+}
+
+void Lifecycle::Check() const {
+  Poll();
+  health_.Check();
+}
+
+void Lifecycle::CheckRunning() const {
+  Check();
+  if (shut_down_) {
+    throw Error(ErrorCode::kInvalidState, "the communicator is shut down; restart it first");
+  }
+}
+
+void Lifecycle::Abort(std::string_view reason) {
+  Poll();  // An earlier failure on the GPU is the first cause.
+  std::string message = "rank " + std::to_string(rank_) + " aborted the communicator";
+  if (!reason.empty()) message.append(": ").append(reason.substr(0, kMaxReasonSize));
+  health_.Fail(Error(ErrorCode::kAborted, message, rank_));
+}
+
+void Lifecycle::SetShutDown(bool shut_down) {
+  channel_->Barrier(shut_down ? "shutting down" : "restarting");
+  ForEachBackend(shut_down ? &Backend::Stop : &Backend::Start);
+  shut_down_ = shut_down;
+  Log(settings_, rank_, LogLevel::kInfo, shut_down ? "shut down" : "restarted");
+}
+
+void Lifecycle::ForEachBackend(const std::function<void(Backend&)>& step) {
+  try {
+    const device::Scope scope(settings_.device);
+    backends_.ForEach(step);
+  } catch (const Error& error) {
+    // A refusal changed nothing, and the caller may try again.
+    if (error.code() == ErrorCode::kInvalidArgument || error.code() == ErrorCode::kInvalidState)
+      throw;
+    Poll();
+    throw Error(health_.Fail(Blame(rank_, error)));
+  }
+}
+
+}  // namespace allfold

@@ -1,0 +1,76 @@
+#include "core/comm/registrations.h"
+
+#include <string>
+#include <utility>
+
+#include "core/base/trace.h"
+#include "core/comm/residence.h"
+#include "core/device/runtime.h"
+
+namespace allfold {
+
+void Registrations::ForEachRegistrar(const std::function<void(Registrar&)>& step) {
+  lifecycle_.ForEachBackend([&](Backend& backend) {
+    if (Registrar* registrar = backend.registrar()) step(*registrar);
+  });
+}
+
+void Registrations::CheckNoScope(const char* doing) const {
+  if (!in_scope_) return;
+  throw Error(ErrorCode::kInvalidState,
+              std::string("a capture scope is open; end or cancel it before ") + doing);
+}
+
+void Registrations::BeginScope() {
+  lifecycle_.CheckRunning();
+  CheckNoScope("beginning another");
+  ForEachRegistrar(&Registrar::BeginScope);
+  in_scope_ = true;
+}
+
+void Registrations::EndScope() {
+  const TraceRange range("end_capture_scope");
+  lifecycle_.CheckRunning();
+  if (!in_scope_) throw Error(ErrorCode::kInvalidState, "no capture scope is open");
+  ForEachRegistrar(&Registrar::EndScope);
+  in_scope_ = false;
+}
+
+void Registrations::CancelScope() {
+  if (std::exchange(in_scope_, false)) ForEachRegistrar(&Registrar::CancelScope);
+}
+
+void Registrations::ClearScopes() {
+  const TraceRange range("clear_captures");
+  lifecycle_.CheckRunning();
+  CheckNoScope("clearing captures");
+  ForEachRegistrar(&Registrar::ClearScopes);
+}
+
+void Registrations::Register(const void* data, size_t size) {
+  const TraceRange range("register_buffer", size);
+  const Extent extent = {"data", data, size, false};
+  CheckExtent(extent);
+  if (size == 0)
+    throw Error(ErrorCode::kInvalidArgument, "size is 0; there is nothing to register");
+  lifecycle_.CheckRunning();
+  const device::Scope scope(lifecycle_.settings().device);
+  ResidenceCheck(lifecycle_.settings().device).Check({&extent, 1}, false);
+  ForEachRegistrar([&](Registrar& registrar) { registrar.Register(data, size); });
+  registered_.insert(data);
+}
+
+void Registrations::Unregister(const void* data) {
+  const TraceRange range("unregister_buffer");
+  lifecycle_.CheckRunning();
+  const auto found = registered_.find(data);
+  if (found == registered_.end()) {
+    throw Error(ErrorCode::kInvalidArgument,
+                "data is not registered; pass the address that was, and note that a shutdown "
+                "undoes all registrations");
+  }
+  ForEachRegistrar([&](Registrar& registrar) { registrar.Unregister(data); });
+  registered_.erase(found);
+}
+
+}  // namespace allfold
