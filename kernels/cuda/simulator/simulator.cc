@@ -39,7 +39,7 @@ SimulatedKernel Find(const Variant& variant) {
     case Kernel::kAddRmsNorm:
       return SelectLocalNorm<Entry, AddRmsNorm>(variant);
   }
-  return nullptr;
+  return {};
 }
 
 }  // namespace
