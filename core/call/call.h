@@ -43,7 +43,7 @@ struct Call {
 
 inline uint64_t BytesOf(Length length, const Shape& shape, int world_size) {
   const uint64_t times = length == Length::kCountForEachRank ? world_size : 1;
-  return length == Length::kNone ? 0 : times * shape.count * SizeOf(shape.dtype);
+  return times * shape.count * SizeOf(shape.dtype);
 }
 inline uint64_t InputBytes(const Shape& shape, int world_size) {
   return BytesOf(shape.traits().input, shape, world_size);

@@ -23,7 +23,7 @@ enum class Collective : uint8_t {
   kAllReduceRmsNorm,
 };
 
-// Of a buffer, in elements.
+// Of a buffer, in elements. A collective with none has a count of 0.
 enum class Length : uint8_t { kNone, kCount, kCountForEachRank };
 
 // What a rank does to its output afterwards. A back end may fuse it with the collective.
