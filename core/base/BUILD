@@ -12,6 +12,7 @@ allfold_cc_library(
         "error.h",
         "health.h",
         "log.h",
+        "stopwatch.h",
     ],
     deps = [":parse"],
 )

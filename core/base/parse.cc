@@ -1,5 +1,8 @@
 #include "core/base/parse.h"
 
+#include <algorithm>
+#include <array>
+#include <bit>
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
@@ -29,7 +32,42 @@ std::optional<double> ParseQuantity(std::string_view text, std::initializer_list
   return std::nullopt;
 }
 
+// The length of the character that starts `text`, or 0 if it is malformed or not for showing.
+size_t PlainLength(std::string_view text) {
+  const auto lead = static_cast<uint8_t>(text[0]);
+  if (lead < 0x80) return lead >= ' ' && lead != 0x7f ? 1 : 0;
+  const auto length = static_cast<size_t>(std::countl_one(lead));
+  if (length < 2 || length > 4 || length > text.size()) return 0;
+  uint32_t code = lead & (0x7f >> length);
+  for (const char next : text.substr(1, length - 1)) {
+    if ((next & 0xc0) != 0x80) return 0;
+    code = code << 6 | (next & 0x3f);
+  }
+  constexpr std::array<uint32_t, 3> kLeast = {0xa0, 0x800, 0x10000};  // The first is past C1.
+  const auto within = [code](uint32_t least, uint32_t most) {
+    return code >= least && code <= most;
+  };
+  const bool reorders_or_breaks = within(0x2028, 0x202e) || within(0x2066, 0x2069);
+  const bool valid = within(kLeast[length - 2], 0x10ffff) && !within(0xd800, 0xdfff);
+  return valid && !reorders_or_breaks ? length : 0;
+}
+
 }  // namespace
+
+std::string PlainText(std::string_view text, size_t max_bytes) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string plain;
+  while (!text.empty()) {
+    const size_t length = PlainLength(text);
+    const std::array escape = {'\\', 'x', kDigits[text[0] >> 4 & 15], kDigits[text[0] & 15]};
+    const std::string_view piece =
+        length != 0 ? text.substr(0, length) : std::string_view(escape.data(), escape.size());
+    if (plain.size() + piece.size() > max_bytes) break;
+    plain += piece;
+    text.remove_prefix(std::max<size_t>(length, 1));
+  }
+  return plain;
+}
 
 std::string_view Trim(std::string_view text) {
   constexpr std::string_view kSpaces = " \t\r\n";

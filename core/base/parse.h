@@ -3,6 +3,7 @@
 #define ALLFOLD_CORE_BASE_PARSE_H_
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -14,6 +15,11 @@ std::string_view Trim(std::string_view text);
 
 // The variable's value without surrounding spaces. Empty if it is not set.
 std::string ReadVariable(const std::string& name);
+
+// Others' text, made fit for a message or a log line: valid UTF-8 on one line, in which each byte
+// of a control or direction character, or of no character, is spelled as in \x1b. It is cut between
+// characters to at most `max_bytes`. Text that is already so is returned unchanged.
+std::string PlainText(std::string_view text, size_t max_bytes = 4096);
 
 // Trimmed, in lower case, and with '_' for '-'.
 std::string ParseWord(std::string_view text);
