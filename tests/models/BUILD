@@ -1,0 +1,1 @@
+# Models of the protocols. docs/development.md says what each checks.
