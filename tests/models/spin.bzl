@@ -2,7 +2,7 @@
 
 load("//bazel:script.bzl", "script_test")
 
-def spin_test(name, model, verify, bugs, deep = []):
+def spin_test(name, model, bugs, verify = [], deep = []):
     """Declares NAME, which is quick, and NAME_deep, which is `manual`.
 
     A set of parameters is a string of preprocessor definitions, such as "RANKS=3 CRASHES". The
@@ -11,22 +11,24 @@ def spin_test(name, model, verify, bugs, deep = []):
     Args:
       name: The quick test's name.
       model: The .pml file.
-      verify: Sets of parameters with which a complete search must find no error.
       bugs: For each macro that puts a known bug into the model, parameters with which the search
         must find it. They are also verified without the bug, so that it is what the search found.
-      deep: Further sets to verify, which take too long for every run.
+      verify: Further sets of parameters with which a complete search must find no error.
+      deep: Sets to verify that take too long for every run.
     """
-    _test(name, model, {p: None for p in verify + bugs.values()}.keys(), bugs, size = "medium")
+    quick = {parameters: None for parameters in verify + bugs.values()}.keys()
+    _test(name, model, quick, bugs, 1000000, size = "medium")
     if deep:
-        _test(name + "_deep", model, deep, {}, size = "enormous", tags = ["manual"])
+        _test(name + "_deep", model, deep, {}, 10000000, size = "enormous", tags = ["manual"])
 
-def _test(name, model, verify, bugs, **kwargs):
+def _test(name, model, verify, bugs, depth, **kwargs):
     script_test(
         name = name,
         src = Label(":spin_test.py"),
         data = [model],
         env = {
             "SPIN_BUGS": json.encode(["%s %s" % bug for bug in bugs.items()]),
+            "SPIN_DEPTH": str(depth),
             "SPIN_MODEL": "$(rootpath %s)" % model,
             "SPIN_VERIFY": json.encode(verify),
         },

@@ -12,7 +12,7 @@ import pytest
 
 MODEL = Path(os.environ["SPIN_MODEL"])
 MEMORY_MB = 8192
-DEPTH = 100_000
+DEPTH = int(os.environ["SPIN_DEPTH"])
 # Spin reports an index out of range as a violated assertion, but that is a fault of the model.
 VIOLATION = re.compile(
     r"^pan:\d+: (assertion violated (?!- invalid array index)|invalid end state).*", re.MULTILINE
