@@ -1,6 +1,10 @@
 #include "core/base/health.h"
 
+#include <string>
+#include <string_view>
 #include <utility>
+
+#include "core/base/parse.h"
 
 namespace allfold {
 
@@ -15,10 +19,27 @@ Health::Subscription::~Subscription() {
   health_.listeners_.erase(position_);
 }
 
+void Health::DescendFrom(const Health& parent, const std::vector<int>& members) {
+  first_ranks_ = members;
+  if (parent.first_ranks_.empty()) return;
+  for (int& rank : first_ranks_) rank = parent.first_ranks_[rank];
+}
+
+Error Health::Explain(const Error& error) const {
+  constexpr size_t kMaxText = 4000;  // Leaves room for the note in a message that is passed on.
+  const int rank = error.rank();
+  const std::string_view text = error.what();
+  if (rank < 0 || rank >= std::ssize(first_ranks_)) return error;
+  const std::string note = " (rank " + std::to_string(rank) + " here is rank " +
+                           std::to_string(first_ranks_[rank]) + " of the first communicator)";
+  if (text.ends_with(note)) return error;
+  return {error.code(), PlainText(text, kMaxText) + note, rank};
+}
+
 const Error& Health::Fail(const Error& cause) {
   const std::scoped_lock lock(mutex_);
   if (!cause_) {
-    cause_ = cause;
+    cause_ = Explain(cause);
     failed_.store(true, std::memory_order_release);
     for (const Listener& listener : listeners_) listener(*cause_);
   }

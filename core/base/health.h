@@ -7,6 +7,7 @@
 #include <list>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "core/base/error.h"
 
@@ -33,7 +34,15 @@ class Health {
 
   bool failed() const { return failed_.load(std::memory_order_acquire); }
 
-  // Records `cause` unless there is an earlier one, and returns the first.
+  // Makes this the health of a group or of survivors, whose ranks are `members` of `parent`. For
+  // use before any other thread knows of it.
+  void DescendFrom(const Health& parent, const std::vector<int>& members);
+
+  // In such a descendant, adds to the message the number that the rank at fault has in the first
+  // communicator, which is the one that its user knows. Idempotent.
+  Error Explain(const Error& error) const;
+
+  // Records `cause`, explained, unless there is an earlier one, and returns the first.
   const Error& Fail(const Error& cause);
 
   // Throws the first cause, if there is one.
@@ -44,6 +53,7 @@ class Health {
  private:
   [[noreturn]] void ThrowCause() const;
 
+  std::vector<int> first_ranks_;  // Empty in a first communicator.
   std::mutex mutex_;
   std::atomic<bool> failed_ = false;
   std::optional<Error> cause_;  // Never changes once failed_ is set.

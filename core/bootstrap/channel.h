@@ -21,6 +21,8 @@ namespace allfold::bootstrap {
 inline constexpr int kMaxWorldSize = 1024;
 inline constexpr size_t kMaxContribution = size_t{256} << 10;  // Bytes from one rank in one step.
 
+using Tick = std::function<std::chrono::milliseconds()>;
+
 struct ChannelOptions {
   Health* health = nullptr;  // Outlives the channel.
   std::chrono::nanoseconds timeout{};
@@ -59,12 +61,13 @@ class Channel {
   // After a failure: the channel of those ranks that are alive and call this too.
   virtual Subset Regroup(const ChannelOptions& options) = 0;
 
-  // Runs `tick` on the channel's thread every few tens of milliseconds. Once this returns, the
-  // previous function is not running and will not run again.
-  virtual void SetTick(std::function<void()> tick) = 0;
+  // Runs `tick` on the channel's thread: at once, and then after each pause that it returns. With
+  // an empty function, as at first, an idle channel never wakes. Once this returns, the previous
+  // function is not running and will not run again.
+  virtual void SetTick(Tick tick) = 0;
 
   // Counts one data collective; as cheap as an increment. A goodbye carries the count, and a rank
-  // that has made more calls than one that left fails at the next tick, with kPeerLost.
+  // that has made more calls than one that left fails promptly, with kPeerLost.
   virtual void CountCall() = 0;
 
   // Publishes how far this rank has got, for Survey. Thread-safe; an atomic store.

@@ -155,9 +155,10 @@ TEST_P(ChannelTest, TicksOnItsOwnThreadUntilReplaced) {
       pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
       EXPECT_EQ(sigismember(&blocked, SIGINT), 1);
       ++ticks;
+      return std::chrono::milliseconds(5);
     });
     EXPECT_TRUE(Eventually([&] { return ticks >= 3; }));
-    self.channel->SetTick([] { throw Error(kCuda, "from a tick"); });
+    self.channel->SetTick([]() -> std::chrono::milliseconds { throw Error(kCuda, "from a tick"); });
     const int last = ticks;
     ExpectError(kCuda, kNoRank, "from a tick", [&] { AwaitFailure(self.health); });
     EXPECT_EQ(ticks, last);

@@ -19,7 +19,7 @@
 namespace allfold::bootstrap {
 
 // Covers all that ranks exchange, the layout of shared memory included.
-inline constexpr int64_t kProtocolVersion = 1;
+inline constexpr int64_t kProtocolVersion = 2;
 
 // Each comment gives the numbers, then the parts.
 enum class Kind : uint8_t {

@@ -113,10 +113,10 @@ void Star::Contribute(std::string_view topic, std::string_view bytes) {
   options_.health->Check();
 }
 
-void Star::SetTick(std::function<void()> tick) {
+void Star::SetTick(Tick tick) {
   const std::scoped_lock lock(tick_mutex_);
   tick_ = std::move(tick);
-  has_tick_ = tick_ != nullptr;
+  next_tick_ = {};
   Wake();
 }
 
@@ -192,9 +192,9 @@ bool Star::Turn() {
   poller.Add(wake_.get());
   std::unique_lock lock(mutex_);
   for (const Link& link : links_) link.Watch(poller);
-  const bool ticking = has_tick_ || departure_;
+  const bool ticking = departure_.has_value();
   lock.unlock();
-  poller.Wait(ticking ? kSlice : std::chrono::milliseconds(-1));
+  poller.Wait(ticking ? kSlice : UntilTick());
   eventfd_t wakes = 0;
   if (poller.Ready(wake_.get())) eventfd_read(wake_.get(), &wakes);
 
@@ -214,15 +214,23 @@ bool Star::Turn() {
   const bool news = result_ || options_.health->failed() || (rank_ != 0 && gone_[0]);
   lock.unlock();
   if (news) changed_.notify_all();
-  Guarded(*options_.health, [this] { Tick(); });
+  Guarded(*options_.health, [this] { RunTick(); });
   return true;
 }
 
-void Star::Tick() {
-  if (!has_tick_ || Clock::now() < next_tick_) return;
-  next_tick_ = Clock::now() + kSlice / 2;
+void Star::RunTick() {
   const std::scoped_lock lock(tick_mutex_);
-  if (tick_) tick_();
+  if (!tick_ || Clock::now() < next_tick_) return;
+  next_tick_ = Clock::now() + kSlice;  // In case it throws.
+  const std::chrono::milliseconds pause = tick_();
+  next_tick_ = DeadlineAfter(pause);
+}
+
+std::chrono::milliseconds Star::UntilTick() {
+  const std::scoped_lock lock(tick_mutex_);
+  if (!tick_) return std::chrono::milliseconds(-1);
+  return std::chrono::ceil<std::chrono::milliseconds>(
+      std::max<Clock::duration>(next_tick_ - Clock::now(), {}));
 }
 
 void Star::Receive(int peer) {

@@ -34,7 +34,7 @@ class Star {
   std::vector<std::string> AllGather(std::string_view topic, std::string_view bytes,
                                      Clock::duration extra = {});
   void Contribute(std::string_view topic, std::string_view bytes);
-  void SetTick(std::function<void()> tick);
+  void SetTick(Tick tick);
   void CountCall() {
     calls_.store(calls_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   }
@@ -51,7 +51,8 @@ class Star {
   void Run();
   // Waits for the connections and serves them. Returns false once the star is being destroyed.
   bool Turn();
-  void Tick();
+  void RunTick();
+  std::chrono::milliseconds UntilTick();
 
   // These need `mutex_`, and throw what must fail the communicator.
   void Offer(std::string_view topic, std::string_view bytes, bool waits);
@@ -87,8 +88,7 @@ class Star {
   bool stopping_ = false;
 
   std::mutex tick_mutex_;
-  std::function<void()> tick_;
-  std::atomic<bool> has_tick_ = false;
+  Tick tick_;
   Clock::time_point next_tick_;
 
   Health::Subscription subscription_;

@@ -73,7 +73,7 @@ class StarChannel final : public Channel {
     return {std::move(channel), std::move(members)};
   }
 
-  void SetTick(std::function<void()> tick) override {
+  void SetTick(Tick tick) override {
     if (!inherited()) star_->SetTick(std::move(tick));
   }
 

@@ -52,7 +52,7 @@ Lifecycle::Lifecycle(Options::Resolved resolved, bool by_launcher)
 
 Lifecycle::~Lifecycle() {
   if (backends_.size() == 0) return;
-  channel_->SetTick([] {});
+  channel_->SetTick(nullptr);
   std::optional<device::Scope> scope;
   try {
     scope.emplace(settings_.device);
@@ -84,7 +84,10 @@ void Lifecycle::Start(std::unique_ptr<bootstrap::Channel> channel,
   topology_.is_group = parent_ranks_per_gpu.has_value();
   const device::Scope scope(settings_.device);
   backends_ = StartBackends({settings_, topology_, *channel_, health_}, topology_);
-  channel_->SetTick([this] { Poll(); });
+  channel_->SetTick([this] {
+    Poll();
+    return std::chrono::milliseconds(25);
+  });
 
   const Route route = ChooseRoute({}, settings_, backends_.situation);
   Log(settings_, rank_, LogLevel::kInfo,
