@@ -121,7 +121,7 @@ script_test(
 
 script_test(
     name = "gpu_test",
-    size = "small",
+    size = "medium",
     src = "gpu_test.sh",
     args = ["$(rootpath :allfold)"],
     data = [":allfold"],

@@ -11,7 +11,7 @@ expect() {
   local pattern=$1 output status=0
   shift
   echo "+ allfold $* --device cuda"
-  output=$(timeout 30 "$allfold" "$@" --device cuda 2>&1) || status=$?
+  output=$(timeout 100 "$allfold" "$@" --device cuda 2>&1) || status=$?
   echo "$output"
   [[ $output != *"no GPU can be used"* ]] || exit 77
   if ((status != 0)) || ! grep -Eq "$pattern" <<<"$output"; then

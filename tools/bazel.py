@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 from tools.sources import ROOT
 
@@ -23,6 +24,16 @@ def split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
     if not patterns or patterns[0].startswith("-"):
         patterns.insert(0, "//...")
     return flags, patterns
+
+
+def timeouts(labels: list[str]) -> dict[str, str]:
+    """Returns each test's timeout, such as "moderate", which by default follows from its size."""
+    listing = output("query", "--output=xml", "--xml:default_values", f"set({' '.join(labels)})")
+    return {
+        rule.attrib["name"]: attribute.attrib["value"]
+        for rule in ElementTree.fromstring(listing).iter("rule")
+        for attribute in rule.findall("string[@name='timeout']")
+    }
 
 
 def tagged(tags: list[str], patterns: list[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Runs the tests and tools of a GPU bundle. With no NAME it runs every test.
 
-A skip counts as a failure, since the bundle is there to show that the tests pass on a GPU.
+A skip counts as a failure, since the bundle is there to show that the tests pass on a GPU. Programs
+run side by side, the largest first, and then those tagged `exclusive` one at a time.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import tarfile
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,6 +25,9 @@ from tools.junit import Case, read_cases, summary
 
 _BUNDLE = Path(__file__).resolve().parents[2]
 _GRACE_SECONDS = 3
+# Programs take turns on the GPU, and each has several ranks that spin.
+_CORES_PER_JOB = 4
+_MOST_JOBS = 4
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Target:
     tags: list[str]
     runtimes: list[str] = field(default_factory=list)  # archives in the bundle
     filter: str = ""
+    timeout: float = 120  # seconds
 
     @property
     def is_test(self) -> bool:
@@ -64,6 +70,7 @@ def _environment(target: Target, scratch: Path) -> dict[str, str]:
     env["PYTHONPATH"] = ":".join(filter(None, paths))
     env["PYTHONUNBUFFERED"] = "1"
     env["RUNFILES_DIR"] = env["TEST_SRCDIR"] = f"{_BUNDLE}/files"
+    env["TEST_TIMEOUT"] = str(round(target.timeout))
     env["TEST_WORKSPACE"] = "allfold"
     env["TEST_TMPDIR"] = str(scratch / "tmp")
     if target.is_test:
@@ -96,7 +103,7 @@ def _supervise(process: "subprocess.Popen[bytes]", timeout: float, stop: threadi
     return f"exit status {status}" if status else ""
 
 
-def _run(target: Target, timeout: float, stop: threading.Event) -> Result:
+def _run(target: Target, stop: threading.Event) -> Result:
     if stop.is_set():
         return Result(target, problem="not started", cases=[Case(target.title, "failed")])
     result = Result(target)
@@ -117,7 +124,7 @@ def _run(target: Target, timeout: float, stop: threading.Event) -> Result:
                     stderr=subprocess.STDOUT,
                     start_new_session=True,
                 )
-                result.problem = _supervise(process, timeout, stop)
+                result.problem = _supervise(process, target.timeout, stop)
             except OSError as error:
                 result.problem = f"cannot start: {error}"
         result.seconds = time.monotonic() - start
@@ -127,6 +134,16 @@ def _run(target: Target, timeout: float, stop: threading.Event) -> Result:
         skip = Case(case.name, "failed", f"skipped: {case.message}")
         result.cases.append(skip if case.outcome == "skipped" else case)
     return result
+
+
+def _run_all(targets: list[Target], jobs: int, stop: threading.Event) -> Iterator[Result]:
+    """Yields each result as it comes. A tool or an exclusive test runs alone."""
+    alone = [target for target in targets if "exclusive" in target.tags or not target.is_test]
+    together = sorted((t for t in targets if t not in alone), key=lambda target: -target.timeout)
+    for group, width in ((together, jobs), (alone, 1)):
+        with ThreadPoolExecutor(width) as pool:
+            for future in as_completed([pool.submit(_run, target, stop) for target in group]):
+                yield future.result()
 
 
 def _report(result: Result) -> str:
@@ -169,13 +186,14 @@ def _parse(words: list[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME[:FILTER]", help="a name or glob, and a test filter")
-    add("-j", "--jobs", type=int, default=1, metavar="N", help="programs at a time (default: 1)")
+    jobs = min(max(len(os.sched_getaffinity(0)) // _CORES_PER_JOB, 1), _MOST_JOBS)
+    add("-j", "--jobs", type=int, default=jobs, metavar="N", help=f"at a time (default: {jobs})")
     add("--logs", type=Path, metavar="DIR", help="append all output to DIR/run.log")
-    add("--timeout", type=float, default=120, metavar="S", help="for each program (default: 120)")
+    add("--timeout", type=float, metavar="S", help="for each program (default: by its size)")
     add("--list", action="store_true", help="list the tests and tools")
     end = words.index("--") if "--" in words else len(words)
     options = parser.parse_intermixed_args(words[:end])
-    if options.jobs < 1 or options.timeout <= 0:
+    if options.jobs < 1 or (options.timeout is not None and options.timeout <= 0):
         parser.error("--jobs and --timeout must be positive")
     options.arguments = words[end + 1 :]
     return options
@@ -190,21 +208,21 @@ def main() -> int:
             print("test" if target.is_test else "tool", target.name)
         return 0
     chosen = _select(targets, options.names, options.arguments)
+    chosen = [replace(target, timeout=options.timeout or target.timeout) for target in chosen]
 
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
     logs = options.logs or _BUNDLE / "logs"
     logs.mkdir(parents=True, exist_ok=True)
-    cases = []
-    with ThreadPoolExecutor(options.jobs) as pool, (logs / "run.log").open("a") as log:
-        for future in as_completed([pool.submit(_run, t, options.timeout, stop) for t in chosen]):
-            result = future.result()
+    cases, start = [], time.monotonic()
+    with (logs / "run.log").open("a") as log:
+        for result in _run_all(chosen, options.jobs, stop):
             report = _report(result)
             print(report, flush=True)
             print("=====", report.partition("\n")[0], "\n" + result.output, file=log, flush=True)
             cases += result.cases
-    print(f"full output: {logs / 'run.log'}")
+    print(f"{time.monotonic() - start:.0f} s in all; full output: {logs / 'run.log'}")
     print(summary(cases))
     return 1 if any(case.outcome == "failed" for case in cases) else 0
 

@@ -29,6 +29,8 @@ _PYTEST = ["pytest*", "_pytest", "py.py", "pluggy*", "iniconfig*", "packaging*",
 _JAVA_MODULES = "java.base,java.logging,java.management"
 # These wrap this machine's programs. Without them a script finds the GPU host's own on PATH.
 _PROGRAMS = "../allfold_tools/bin/"
+# Bazel's, in seconds, but for the shortest: tests run side by side. A tool has no size.
+_TIMEOUTS = {"short": 120, "moderate": 300, "long": 900, "eternal": 3600}
 _RUN = """#!/usr/bin/env python3
 import sys
 
@@ -111,10 +113,12 @@ def main() -> int:
 
     info = bazel.output("info", *flags, "output_base", "execution_root", "bazel-bin").splitlines()
     folders = {key: Path(path) for key, path in (line.split(": ", 1) for line in info)}
+    timeouts = bazel.timeouts(labels)
     files, targets = {}, {}
     for label in labels:
         name = label.removeprefix("//").replace(":", "/")
         targets[name] = json.loads((folders["bazel-bin"] / f"{name}.bundle.json").read_text())
+        targets[name]["timeout"] = _TIMEOUTS[timeouts.get(label, "long")]
         runfiles = targets[name].pop("files")
         suffixes = {Path(runfile).suffix for runfile in runfiles}
         targets[name]["runtimes"] = [key for key in _RUNTIMES if _RUNTIMES[key][0] in suffixes]

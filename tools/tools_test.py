@@ -1,8 +1,10 @@
 """The count that ends a run must never report a failure or a skip as a pass."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -92,6 +94,37 @@ def test_runner_ends_a_test_that_hangs(tmp_path: Path) -> None:
     done = run_bundle(tmp_path, "sleep 600", "--timeout=0.2")
     assert done.returncode == 1
     assert "timed out after 0.2 s" in done.stdout
+
+
+def run_tests(bundle: Path, tests: dict[str, dict[str, Any]]) -> str:
+    """Runs tests that are scripts, four at a time, and returns what the runner printed."""
+    (bundle / "files/allfold").mkdir(parents=True)
+    for test in tests.values():
+        test["command"] = ["sh", "-ec", test.pop("script")]
+        test |= {"env": {}, "tags": ["gpu", *test.get("tags", [])]}
+    write_runner(bundle, tests)
+    command = [str(bundle / "run"), "-j4"]
+    return subprocess.run(command, capture_output=True, text=True, timeout=50, check=False).stdout
+
+
+def test_runner_gives_each_test_its_own_limit(tmp_path: Path) -> None:
+    small = {"script": "sleep 600", "timeout": 0.2}
+    large = {"script": "sleep 0.5; test $TEST_TIMEOUT = 300", "timeout": 300}
+    output = run_tests(tmp_path, {"small": small, "large": large})
+    assert re.search(r"FAIL +[\d.]+ s  small .*timed out after 0.2 s", output)
+    assert re.search(r"ok +[\d.]+ s  large", output)
+
+
+def test_runner_runs_only_exclusive_tests_alone(tmp_path: Path) -> None:
+    alone = 'touch busy$$; sleep 0.3; test "$(echo busy*)" = busy$$; rm busy$$'
+    meet = "touch busy$$ {0}; until test -e {1}; do sleep 0.02; done; sleep 0.5; rm busy$$"
+    tests: dict[str, dict[str, Any]] = {
+        "first": {"script": alone, "tags": ["exclusive"]},
+        "left": {"script": meet.format("left", "right"), "timeout": 20},
+        "right": {"script": meet.format("right", "left"), "timeout": 20},
+        "last": {"script": alone, "tags": ["exclusive"]},
+    }
+    assert run_tests(tmp_path, tests).endswith("4 passed, 0 failed, 0 skipped\n")
 
 
 def test_runner_passes_filter_and_environment(tmp_path: Path) -> None:

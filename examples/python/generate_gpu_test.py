@@ -18,7 +18,7 @@ def sharded() -> dict[str, list[int]]:
     output, _ = run_processes(
         2,
         ["examples/python/generate.py", *flags, "--collective", *KINDS],
-        timeout=50,
+        timeout=240,
         # NCCL then accepts two ranks on one GPU, while allfold still sees one machine.
         environment=lambda rank: {"NCCL_HOSTID": f"host{rank}", "ALLFOLD_HOST_ID": "one"},
     )

@@ -22,11 +22,21 @@ allfold_cc_binary(
     deps = ["//tests/support:fixture"],
 )
 
+# These measure the whole GPU's free memory, so nothing else may run beside them.
+_MEMORY = [
+    "Leaks_*",
+    "Long_Thousand*",
+    "Restart_ShutdownFinishesCallsAndReturnsTheMemory",
+]
+
 # Each test target is the part of the suite whose names match its globs. The last match decides.
-_PARTS = {
+_CPU_PARTS = {
     "cpu_threads": "cpu_threads* !*.Long_* !cpu_threads64.*",
     "cpu_processes": "cpu_processes* cpu_mixed* cpu_threads64.* !*.Long_*",
     "cpu_long": "cpu_*.Long_*",
+}
+
+_GPU_PARTS = {
     "cuda_threads": "cuda_threads* !*.Long_* !*.Failure_* !*.Faults_* !*.Freeing_*",
     "cuda_processes": "cuda_processes* cuda_mixed* !*.Long_* !*.Failure_* !*.Faults_* !*.Freeing_*",
     "cuda_failure": "cuda_*.Failure_* cuda_*.Faults_* cuda_*.Freeing_*",
@@ -35,24 +45,31 @@ _PARTS = {
     "nccl_failure": "nccl_*.Failure_* nccl_*.Faults_* nccl_*.Freeing_*",
 }
 
-# The leak tests measure the whole GPU's free memory.
-_GPU_TAGS = [
-    "exclusive",
-    "gpu",
-]
+_PARTS = {name: globs.split(" ") for name, globs in _CPU_PARTS.items()} | {
+    name: globs.split(" ") + ["!*." + scenario for scenario in _MEMORY]
+    for name, globs in _GPU_PARTS.items()
+} | {"gpu_memory": ["*." + scenario for scenario in _MEMORY] + ["!cpu_*"]}
+
+_TAGS = {name: ["gpu"] for name in _GPU_PARTS} | {
+    "cpu_threads": ["sanitize"],
+    "gpu_memory": [
+        "exclusive",
+        "gpu",
+    ],
+}
 
 [
     script_test(
         name = name + "_test",
         size = "medium",
         src = ":suite",
-        args = globs.split(" "),
+        args = globs,
         env_inherit = [
             "ALLFOLD_NCCL_LIBRARY",
             "MULTIRANK_FAULT_ROUNDS",
             "MULTIRANK_PATIENCE",
         ],
-        tags = (["sanitize"] if name == "cpu_threads" else []) if name.startswith("cpu") else _GPU_TAGS,
+        tags = _TAGS.get(name, []),
     )
     for name, globs in _PARTS.items()
 ]

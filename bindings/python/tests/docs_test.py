@@ -31,7 +31,7 @@ def main(page: str, device: str) -> int:
     library = "libc10_cuda.so"
     if allfold.device_count() == 0 or (uses_torch and not has_torch_library(library)):
         return SKIPPED
-    run_processes(2, ["-c", program], 55, lambda _: {"ALLFOLD_TIMEOUT": "30"})
+    run_processes(2, ["-c", program], environment=lambda _: {"ALLFOLD_TIMEOUT": "120"})
     return 0
 
 

@@ -62,7 +62,7 @@ def test_on_two_ranks(framework: str) -> None:
     if importlib.util.find_spec(framework) is None:
         pytest.skip(f"{framework} is not installed")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    if "JAX is on cpu" in run_processes(2, [__file__, framework], timeout=40)[0]:
+    if "JAX is on cpu" in run_processes(2, [__file__, framework])[0]:
         pytest.skip("this JAX has no CUDA")
 
 

@@ -19,7 +19,6 @@ def launch(expandable: bool) -> list[str]:
     return run_processes(
         2,
         ["bindings/python/tests/torch_ranks.py", "cuda:0", *CHECKS[expandable]],
-        timeout=55,
         environment=lambda rank: {
             "NCCL_HOSTID": f"host{rank}",  # NCCL then accepts two ranks on one GPU.
             "PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}",

@@ -174,7 +174,7 @@ def main() -> None:
     if on_gpu:
         faulthandler.dump_traceback_later(50)
         torch.cuda.set_device(DEVICE)
-    seconds = 30 if on_gpu else 200  # A rank may be compiling.
+    seconds = 120 if on_gpu else 200  # A rank may be compiling.
     dist.init_process_group("nccl" if on_gpu else "gloo", timeout=datetime.timedelta(0, seconds))
     options = {"host_id": "one", "native_max_size": "64M"} if on_gpu else {"device": "cpu"}
     with at.from_process_group(timeout=seconds, **options) as comm, torch.no_grad():
