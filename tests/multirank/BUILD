@@ -1,5 +1,5 @@
 load("//bazel:cc.bzl", "allfold_cc_binary")
-load("//bazel:script.bzl", "script_test")
+load("//bazel:script.bzl", "script_binary", "script_test")
 
 package(default_testonly = True)
 
@@ -18,8 +18,17 @@ allfold_cc_binary(
         "joining.cc",
         "failure.cc",
         "random_faults.cc",
+        "fault_plan.cc",
+        "fault_plan.h",
     ],
     deps = ["//tests/support:fixture"],
+)
+
+script_binary(
+    name = "soak",
+    src = "soak.py",
+    data = [":suite"],
+    tags = ["gpu-tool"],
 )
 
 # These measure the whole GPU's free memory, so nothing else may run beside them.
@@ -32,7 +41,8 @@ _MEMORY = [
 # Each test target is the part of the suite whose names match its globs. The last match decides.
 _CPU_PARTS = {
     "cpu_threads": "cpu_threads* !*.Long_* !cpu_threads64.*",
-    "cpu_processes": "cpu_processes* cpu_mixed* cpu_threads64.* !*.Long_*",
+    "cpu_processes": "cpu_processes* cpu_mixed* cpu_threads64.* !*.Long_* !*.Faults_*",
+    "cpu_faults": "cpu_processes*.Faults_* cpu_hosts*",
     "cpu_long": "cpu_*.Long_*",
 }
 
@@ -67,6 +77,7 @@ _TAGS = {name: ["gpu"] for name in _GPU_PARTS} | {
         env_inherit = [
             "ALLFOLD_NCCL_LIBRARY",
             "MULTIRANK_FAULT_ROUNDS",
+            "MULTIRANK_FIRST_ROUND",
             "MULTIRANK_PATIENCE",
         ],
         tags = _TAGS.get(name, []),

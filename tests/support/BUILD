@@ -25,6 +25,8 @@ allfold_cc_library(
         "board.cc",
         "check.cc",
         "device.cc",
+        "hosts.cc",
+        "hosts.h",
         "main.cc",
         "rank.cc",
         "scenario.cc",

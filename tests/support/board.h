@@ -34,8 +34,9 @@ struct Seat {
   std::atomic<uint32_t> arrivals = 0;  // At barriers.
   std::atomic<uint32_t> steps = 0;     // Grows while the rank makes progress.
   std::atomic<bool> finished = false;
-  std::atomic<bool> gone = false;    // Ended or stopped on purpose: nobody waits for it.
-  std::atomic<bool> exited = false;  // Its process has been reaped.
+  std::atomic<bool> gone = false;     // Ended or stopped on purpose: nobody waits for it.
+  std::atomic<bool> exited = false;   // Its process has been reaped.
+  std::atomic<double> wake_time = 0;  // Unless 0: from when its process may not stay stopped.
   std::array<char, 256> doing{};
   std::array<char, 128> offer{};
 };
@@ -56,6 +57,7 @@ struct Board {
   std::atomic<double> fault_time = 0;  // When a rank last went.
   std::atomic<uint32_t> complaint_count = 0;
   std::array<std::array<char, 1536>, 4> complaints{};  // The earliest.
+  alignas(8) std::array<char, 1024> shared{};  // For the scenario, and zeroed for each round.
   std::array<Seat, kMaxRanks> seats;
 };
 

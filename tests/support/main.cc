@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 #include <map>
 #include <memory>
@@ -36,17 +37,24 @@ class ScenarioTest : public testing::Test {
     if (!team) team = std::make_unique<Team>(layout_);
     const Plan& plan = Scenarios()[scenario_].plan;
     const int rounds = layout_.on_gpu() ? plan.gpu_rounds : plan.cpu_rounds;
-    for (int round = 0; round < rounds; ++round) {
+    // tests/multirank/soak.py sets this, and reads the lines that it brings.
+    const bool keep_going = NumberFromEnvironment("MULTIRANK_KEEP_GOING", 0) != 0;
+    for (int round = plan.first_round; round < plan.first_round + rounds; ++round) {
       const double start = Now();
       const Verdict verdict = team->Run(scenario_, round);
       if (verdict.kind == Verdict::kSkipped) {
-        unavailable[layout_.route] = verdict.reason;
+        if (layout_.on_gpu()) unavailable[layout_.route] = verdict.reason;
         GTEST_SKIP() << verdict.reason;
       }
-      if (verdict.kind == Verdict::kFailed) {
-        seconds_lost += Now() - start;
-        FAIL() << verdict.reason << "in round " << round;
+      const bool failed = verdict.kind == Verdict::kFailed;
+      if (keep_going) {
+        std::printf("round %d %s after %.3f s\n%send of round\n", round,
+                    failed ? "FAILED" : "passed", Now() - start, verdict.reason.c_str());
       }
+      if (!failed) continue;
+      seconds_lost += Now() - start;
+      ADD_FAILURE() << verdict.reason << "in round " << round;
+      if (!keep_going) return;
     }
   }
 
@@ -75,7 +83,8 @@ void RegisterScenarios(const std::vector<std::string>& globs) {
   }
   // The simplest layouts come first, as their failures are the easiest to read.
   std::ranges::sort(tests, {}, [](const auto& test) {
-    return std::tie(test.first.route, test.first.processes, test.first.ranks, test.second);
+    return std::tie(test.first.route, test.first.processes, test.first.ranks, test.first.networked,
+                    test.second);
   });
   for (const auto& test : tests) {
     const std::string suite = test.first.Name();
@@ -94,6 +103,7 @@ int main(int argc, char** argv) {
   if (argc > 1 && std::strcmp(argv[1], multirank::kWorkerFlag) == 0) {
     return multirank::Work(argv + 2);
   }
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
   testing::InitGoogleTest(&argc, argv);
   multirank::RegisterScenarios({argv + 1, argv + argc});
   return RUN_ALL_TESTS();

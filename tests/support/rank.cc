@@ -1,5 +1,6 @@
 #include "tests/support/rank.h"
 
+#include "tests/support/hosts.h"
 #include "tests/support/reference.h"
 
 namespace allfold::multirank {
@@ -93,6 +94,9 @@ Config Rank::Configure(const Options& options) const {
 
 allfold_unique_id Rank::NewId() {
   kept_.clear();
+  if (layout_.networked) {
+    return Exchange(client::NewId(index_ == 0 ? kFirstHostAddress : nullptr)).front();
+  }
   return Exchange(client::NewId()).back();  // Its maker need not be rank 0.
 }
 

@@ -92,6 +92,13 @@ class Rank {
     return values;
   }
 
+  // Memory that all ranks see, which is zero at the start of each round.
+  template <typename T>
+  T& Shared() {
+    static_assert(sizeof(T) <= sizeof(Board::shared) && alignof(T) <= 8);
+    return *reinterpret_cast<T*>(board_.shared.data());
+  }
+
   // Runs `action` while no rank has a kernel running. Allocating, freeing and instantiating may
   // wait for the whole GPU, and so for a peer's kernel that waits for this rank. Together.
   void Quietly(const std::function<void()>& action);
@@ -121,6 +128,11 @@ class Rank {
 
   // Tells the others not to wait for the ranks of this process, which is about to end or stop.
   void Go();
+  // Has a rank's process continued at that time, or as soon afterwards as it has stopped.
+  void Wake(int rank, double time) {
+    board_.seats[rank].wake_time = time;
+    board_.report.Ring();
+  }
   double SecondsSinceFault() const { return Now() - board_.fault_time; }
   bool HasExited(int rank) const { return board_.seats[rank].exited; }
 

@@ -9,7 +9,9 @@ namespace allfold::multirank {
 std::string Layout::Name() const {
   std::string name = route == Route::kCuda ? "cuda" : "nccl";
   if (!on_gpu()) name = "cpu";
-  if (processes == 1) {
+  if (networked) {
+    name += "_hosts";
+  } else if (processes == 1) {
     name += "_threads";
   } else {
     name += processes == ranks ? "_processes" : "_mixed";
@@ -29,8 +31,10 @@ std::vector<Layout> Scenario::Layouts() const {
     while (*words != '\0') {
       char* end = nullptr;
       const int ranks = static_cast<int>(std::strtol(words + 1, &end, 10));
-      const int processes = *words == 'p' ? ranks : 1 + static_cast<int>(*words == 'm');
-      layouts.push_back({.route = route, .processes = processes, .ranks = ranks});
+      const int processes =
+          *words == 'p' || *words == 'n' ? ranks : 1 + static_cast<int>(*words == 'm');
+      layouts.push_back(
+          {.route = route, .processes = processes, .ranks = ranks, .networked = *words == 'n'});
       words = *end == ' ' ? end + 1 : end;
     }
   }
@@ -49,7 +53,7 @@ bool AddScenario(const Scenario& scenario) {
 
 int NumberFromEnvironment(const char* name, int fallback) {
   const char* text = std::getenv(name);
-  if (text == nullptr) return fallback;
+  if (text == nullptr || *text == '\0') return fallback;
   char* end = nullptr;
   const long number = std::strtol(text, &end, 10);
   if (*end != '\0' || number < 1 || number > 1'000'000'000) {

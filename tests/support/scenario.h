@@ -26,16 +26,18 @@ struct Layout {
   Route route = Route::kCpu;
   int processes = 1;
   int ranks = 1;
+  bool networked = false;  // Each process has a network namespace, and ranks join over TCP.
 };
 
 // Each list has words such as "t4", "p4" and "m4": four ranks as threads, as processes, and as a
-// mix of two processes with two threads each.
+// mix of two processes with two threads each. "n4" is "p4" in four network namespaces.
 struct Plan {
   const char* cpu = "";
   const char* cuda = "";
   const char* nccl = "";
   int cpu_rounds = 1;  // A process that a round ends is replaced for the next.
   int gpu_rounds = 1;
+  int first_round = 0;  // The number that Rank::round() starts at.
 };
 
 struct Scenario {

@@ -36,7 +36,9 @@ Team::Team(const Layout& layout)
     : layout_(layout),
       descriptor_(NewBoardFile()),
       board_(new (Board::Map(descriptor_)) Board),
-      workers_(layout.processes) {}
+      workers_(layout.processes) {
+  if (layout.networked) hosts_.emplace(layout.processes);
+}
 
 Team::~Team() {
   for (int process = 0; process < layout_.processes; ++process) Kill(process);
@@ -45,6 +47,9 @@ Team::~Team() {
 }
 
 Verdict Team::Run(int scenario, int round) {
+  if (hosts_ && !hosts_->available()) {
+    return {Verdict::kSkipped, "needs iproute2, and the right to make a user namespace"};
+  }
   for (int process = 0; process < layout_.processes; ++process) {
     if (workers_[process] == 0) Start(process);
   }
@@ -59,6 +64,7 @@ Verdict Team::Dismiss() {
 
 void Team::Order(int scenario, int round) {
   for (Seat& seat : board_->seats) new (&seat) Seat;
+  board_->shared = {};
   board_->scenario = scenario;
   board_->round = round;
   board_->order.Ring();
@@ -75,6 +81,10 @@ Verdict Team::Supervise() {
     for (int process = 0; process < layout_.processes; ++process) {
       if (Verdict verdict = Reap(process); verdict.kind != Verdict::kPassed) {
         return Abandon(std::move(verdict));
+      }
+      const double wake_time = SeatOf(process).wake_time;
+      if (wake_time != 0 && Now() >= wake_time && workers_[process] != 0) {
+        kill(workers_[process], SIGCONT);
       }
       busy |= workers_[process] != 0 && !SeatOf(process).finished && !SeatOf(process).gone;
     }
@@ -134,9 +144,12 @@ void Team::Start(int process) {
   std::array<char, PATH_MAX> path{};
   const ssize_t length = readlink("/proc/self/exe", path.data(), path.size() - 1);
   CheckSystem(length > 0, errno, "finding this program");
-  std::vector<std::string> words = {path.data(), kWorkerFlag};
-  for (const int number : {static_cast<int>(layout_.route), layout_.processes, layout_.ranks,
-                           process, static_cast<int>(board_->order.count())}) {
+  std::vector<std::string> words;
+  if (hosts_) words = hosts_->Prefix(process);
+  words.insert(words.end(), {path.data(), kWorkerFlag});
+  for (const int number :
+       {static_cast<int>(layout_.route), layout_.processes, layout_.ranks,
+        static_cast<int>(layout_.networked), process, static_cast<int>(board_->order.count())}) {
     words.push_back(std::to_string(number));
   }
   std::vector<char*> arguments(words.size() + 1);
@@ -147,7 +160,7 @@ void Team::Start(int process) {
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, descriptor_, kBoardDescriptor);
   const int error =
-      posix_spawn(&workers_[process], path.data(), &actions, nullptr, arguments.data(), environ);
+      posix_spawnp(&workers_[process], arguments[0], &actions, nullptr, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   CheckSystem(error == 0, error, "starting a worker");
 }

@@ -6,10 +6,12 @@
 #include <sys/types.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "tests/support/board.h"
+#include "tests/support/hosts.h"
 #include "tests/support/scenario.h"
 
 namespace allfold::multirank {
@@ -47,6 +49,7 @@ class Team {
   Seat& SeatOf(int process) { return board_->seats[process * layout_.ranks_per_process()]; }
 
   Layout layout_;
+  std::optional<Hosts> hosts_;
   int descriptor_;
   Board* board_;
   std::vector<pid_t> workers_;  // 0 where there is none.

@@ -49,7 +49,10 @@ int Work(char** arguments) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   const auto next = [&arguments] { return std::stoi(*arguments++); };
-  const Layout layout{.route = static_cast<Route>(next()), .processes = next(), .ranks = next()};
+  const Layout layout{.route = static_cast<Route>(next()),
+                      .processes = next(),
+                      .ranks = next(),
+                      .networked = next() != 0};
   const int process = next();
   auto orders = static_cast<uint32_t>(next());
   Board& board = *Board::Map(kBoardDescriptor);
