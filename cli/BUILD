@@ -18,6 +18,7 @@ allfold_cc_binary(
         ":text",
         "//bazel:static_cxx_runtime",
         "//capi:allfold",
+        "//core/base:standard_descriptors",
     ],
 )
 

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "cli/options.h"
+#include "core/base/standard_descriptors.h"
 
 namespace allfold::cli {
 
@@ -16,6 +17,7 @@ static int Execute(const Text& options) {
 
 int main(int argc, char** argv) {
   namespace cli = allfold::cli;
+  allfold::ReserveStandardDescriptors();
   // Rows show as they are measured, and none is lost when the launcher stops this rank.
   std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);
   try {

@@ -132,6 +132,25 @@ def test_a_rank_can_read_the_terminal() -> None:
         os.close(terminal)
 
 
+def test_closed_standard_descriptors_change_nothing(tmp_path: Path) -> None:
+    """The report of rank 1's failure goes nowhere, and rank 0 still gets its time to clean up."""
+    script = """
+        if [[ $RANK == 0 ]]; then
+          trap 'sleep 0.2; touch cleaned; exit' TERM
+          touch ready
+          while :; do sleep 0.05; done
+        fi
+        until [[ -e ready ]]; do sleep 0.05; done
+        exit 7
+    """
+    command = [os.path.abspath(CLI), "run", "-n", "2", "--", "bash", "-c", script]
+    for closing in ("0<&- 2>&-", "0<&- 1>&- 2>&-"):
+        closed = ["bash", "-c", f'exec "$@" {closing}', "bash", *command]
+        assert subprocess.run(closed, cwd=tmp_path, timeout=60, check=False).returncode == 7
+        (tmp_path / "cleaned").unlink()
+        (tmp_path / "ready").unlink()
+
+
 def test_a_command_that_cannot_run_gets_one_line(tmp_path: Path) -> None:
     missing = run(4, "no-such-program")
     assert missing.returncode == 127

@@ -7,14 +7,20 @@ allfold_cc_library(
     srcs = [
         "error.cc",
         "health.cc",
+        "standard_error.cc",
     ],
     hdrs = [
+        "blocked_signals.h",
         "error.h",
         "health.h",
         "log.h",
+        "standard_error.h",
         "stopwatch.h",
     ],
-    deps = [":parse"],
+    deps = [
+        ":parse",
+        ":standard_descriptors",
+    ],
 )
 
 allfold_cc_library(
@@ -23,6 +29,16 @@ allfold_cc_library(
     hdrs = ["parse.h"],
     visibility = [
         "//bench:__subpackages__",
+        "//cli:__subpackages__",
+        "//core:above_base",
+    ],
+)
+
+allfold_cc_library(
+    name = "standard_descriptors",
+    srcs = ["standard_descriptors.cc"],
+    hdrs = ["standard_descriptors.h"],
+    visibility = [
         "//cli:__subpackages__",
         "//core:above_base",
     ],

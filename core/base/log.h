@@ -3,9 +3,10 @@
 #define ALLFOLD_CORE_BASE_LOG_H_
 
 #include <cstdint>
-#include <cstdio>
 #include <functional>
 #include <string>
+
+#include "core/base/standard_error.h"
 
 namespace allfold {
 
@@ -22,7 +23,7 @@ inline void Log(const LogSettings& settings, int rank, LogLevel level, const std
   if (settings.log_sink) {
     settings.log_sink(level, line.c_str());
   } else {
-    (void)std::fprintf(stderr, "allfold: %s\n", line.c_str());
+    WriteToStandardError("allfold: " + line + "\n");
   }
 }
 

@@ -11,6 +11,7 @@
 #include <cstring>
 #include <span>
 
+#include "core/base/standard_descriptors.h"
 #include "core/bootstrap/crypto.h"
 #include "core/bootstrap/message.h"
 #include "core/bootstrap/socket.h"
@@ -48,6 +49,7 @@ class Envelope {
   }
 
   Descriptor Receive(const Socket& socket) {
+    ReserveStandardDescriptors();
     const ssize_t got = recvmsg(socket.fd(), &header_, MSG_CMSG_CLOEXEC);
     if (got <= 0) throw SystemError("receiving a descriptor", got < 0 ? errno : ECONNRESET);
     const cmsghdr* const rights = CMSG_FIRSTHDR(&header_);

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "core/base/standard_descriptors.h"
 #include "core/bootstrap/join.h"
 #include "core/config/agreement.h"
 #include "core/device/devices.h"
@@ -36,6 +37,7 @@ void CheckNcclSetting(const Settings& settings) {
 
 Lifecycle::Lifecycle(Options::Resolved resolved, bool by_launcher)
     : settings_(std::move(resolved.settings)), problem_(std::move(resolved.error)) {
+  ReserveStandardDescriptors();
   if (problem_) return;
   try {
     if (settings_.device == kAutoDevice) settings_.device = ChooseDevice(by_launcher);
@@ -120,6 +122,7 @@ void Lifecycle::Abort(std::string_view reason) {
 
 void Lifecycle::SetShutDown(bool shut_down) {
   channel_->Barrier(shut_down ? "shutting down" : "restarting");
+  ReserveStandardDescriptors();
   ForEachBackend(shut_down ? &Backend::Stop : &Backend::Start);
   shut_down_ = shut_down;
   Log(settings_, rank_, LogLevel::kInfo, shut_down ? "shut down" : "restarted");

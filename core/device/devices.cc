@@ -3,11 +3,13 @@
 #include <bit>
 
 #include "core/base/error.h"
+#include "core/base/standard_descriptors.h"
 #include "core/device/runtime.h"
 
 namespace allfold::device {
 
 int Count() {
+  ReserveStandardDescriptors();  // This is what starts CUDA, which keeps descriptors open.
   int count = 0;
   return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
