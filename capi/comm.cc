@@ -1,5 +1,6 @@
 // A communicator's life: making it, watching it, changing its state and freeing it.
 #include <bit>
+#include <string>
 #include <utility>
 
 #include "capi/boundary.h"
@@ -34,13 +35,22 @@ allfold_error* Join(const allfold_config* config, allfold_comm** comm, bool by_l
   });
 }
 
+allfold::bootstrap::JoinOptions JoinOptionsOf(const Settings& settings) {
+  return {.listen_address = settings.listen_address,
+          .launcher_port = settings.join_port.value_or(0),
+          .warn = [&settings](int rank, const std::string& message) {
+            Log(settings, rank, allfold::LogLevel::kWarn, "still trying to join: " + message);
+          }};
+}
+
 }  // namespace
 
 allfold_error* allfold_comm_new(const allfold_unique_id* id, int32_t rank, int32_t world_size,
                                 const allfold_config* config, allfold_comm** comm) {
   if (id == nullptr) return Guard([] { RefuseNull("id"); });
-  return Join(config, comm, false, [=](const Settings&, const ChannelOptions& options) {
-    return JoinById(std::bit_cast<allfold::bootstrap::UniqueId>(*id), rank, world_size, options);
+  return Join(config, comm, false, [=](const Settings& settings, const ChannelOptions& options) {
+    return JoinById(std::bit_cast<allfold::bootstrap::UniqueId>(*id), rank, world_size, options,
+                    JoinOptionsOf(settings));
   });
 }
 
@@ -49,13 +59,14 @@ allfold_error* allfold_comm_new_from_address(const char* host, uint16_t port, in
                                              allfold_comm** comm) {
   if (host == nullptr) return Guard([] { RefuseNull("host"); });
   return Join(config, comm, false, [=](const Settings& settings, const ChannelOptions& options) {
-    return JoinByAddress(host, port, settings.token, rank, world_size, options);
+    return JoinByAddress(host, port, settings.token, rank, world_size, options,
+                         JoinOptionsOf(settings));
   });
 }
 
 allfold_error* allfold_comm_new_from_env(const allfold_config* config, allfold_comm** comm) {
   return Join(config, comm, true, [](const Settings& settings, const ChannelOptions& options) {
-    return JoinByLauncher(settings.token, options);
+    return JoinByLauncher(settings.token, options, JoinOptionsOf(settings));
   });
 }
 

@@ -14,6 +14,7 @@ allfold_cc_library(
 allfold_cc_library(
     name = "bootstrap",
     srcs = [
+        "ancestry.cc",
         "crypto.cc",
         "endpoint.cc",
         "handshake.cc",
@@ -23,6 +24,7 @@ allfold_cc_library(
         "membership.cc",
         "message.cc",
         "rendezvous.cc",
+        "resolver.cc",
         "roll_call.cc",
         "share.cc",
         "socket.cc",
@@ -32,6 +34,7 @@ allfold_cc_library(
         "unique_id.cc",
     ],
     hdrs = [
+        "ancestry.h",
         "crypto.h",
         "endpoint.h",
         "handshake.h",
@@ -41,6 +44,7 @@ allfold_cc_library(
         "membership.h",
         "message.h",
         "rendezvous.h",
+        "resolver.h",
         "roll_call.h",
         "share.h",
         "socket.h",
@@ -78,6 +82,7 @@ allfold_cc_test(
         "fuzz.cc",
         "fuzz.h",
         "join_test.cc",
+        "launcher_test.cc",
     ],
     # These tests mostly wait, and optimising them takes longer than running them.
     copts = [

@@ -8,7 +8,7 @@
 #include <array>
 #include <cstddef>
 #include <cstring>
-#include <memory>
+#include <optional>
 
 #include "core/base/error.h"
 #include "core/base/parse.h"
@@ -17,14 +17,32 @@
 namespace allfold::bootstrap {
 namespace {
 
+constexpr size_t kMaxShownText = 300;
 constexpr size_t kNameOffset = offsetof(sockaddr_un, sun_path) + 1;
 constexpr size_t kPortOffset = offsetof(sockaddr_in, sin_port);
 static_assert(kPortOffset == offsetof(sockaddr_in6, sin6_port));
 
+template <typename Address>
+Address As(const sockaddr_storage& storage) {
+  Address address{};
+  std::memcpy(&address, &storage, sizeof address);
+  return address;
+}
+
 }  // namespace
 
 Endpoint::Endpoint(std::string_view bytes)
-    : size_(bytes.copy(reinterpret_cast<char*>(&storage_), sizeof storage_)) {}
+    : size_(bytes.copy(reinterpret_cast<char*>(&storage_), sizeof storage_)) {
+  const auto six = As<sockaddr_in6>(storage_);
+  if (family() != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&six.sin6_addr)) return;
+  sockaddr_in four{};
+  four.sin_family = AF_INET;
+  four.sin_port = six.sin6_port;
+  four.sin_addr.s_addr = six.sin6_addr.s6_addr32[3];
+  storage_ = {};
+  size_ = sizeof four;
+  std::memcpy(&storage_, &four, size_);
+}
 
 Endpoint Endpoint::Abstract(std::string_view seed) {
   Endpoint endpoint(std::string(kNameOffset, '\0') + "allfold-" +
@@ -32,6 +50,12 @@ Endpoint Endpoint::Abstract(std::string_view seed) {
   endpoint.storage_.ss_family = AF_UNIX;
   return endpoint;
 }
+
+bool Endpoint::is_loopback() const {
+  return is_tcp() && (host().starts_with("127.") || host() == "::1");
+}
+
+bool Endpoint::is_wildcard() const { return is_tcp() && (host() == "0.0.0.0" || host() == "::"); }
 
 std::string Endpoint::host() const {
   std::array<char, NI_MAXHOST> text{};
@@ -63,7 +87,7 @@ HostPort ParseAddress(std::string_view text, const std::string& source) {
   text = Trim(text);
   const auto malformed = [&] {
     return Error(ErrorCode::kInvalidArgument,
-                 source + " is \"" + std::string(text) +
+                 source + " is \"" + PlainText(text, kMaxShownText) +
                      "\"; write host:port or [ipv6]:port, with a port from 1 to 65535");
   };
   std::string_view host = text;
@@ -83,23 +107,6 @@ HostPort ParseAddress(std::string_view text, const std::string& source) {
   const std::optional<int> port = ParseInteger(rest.substr(1), 1, UINT16_MAX);
   if (rest[0] != ':' || !port) throw malformed();
   return {std::string(host), static_cast<uint16_t>(*port)};
-}
-
-std::vector<Endpoint> Resolve(const HostPort& address) {
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
-  addrinfo* list = nullptr;
-  if (const int status = getaddrinfo(address.host.c_str(), nullptr, &hints, &list); status != 0) {
-    throw Error(ErrorCode::kNetwork,
-                "cannot resolve the host \"" + address.host + "\": " + gai_strerror(status));
-  }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, freeaddrinfo);
-  std::vector<Endpoint> endpoints;
-  for (const addrinfo* entry = list; entry != nullptr; entry = entry->ai_next) {
-    const std::string_view bytes(reinterpret_cast<const char*>(entry->ai_addr), entry->ai_addrlen);
-    endpoints.push_back(Endpoint(bytes).WithPort(address.port));
-  }
-  return endpoints;
 }
 
 }  // namespace allfold::bootstrap

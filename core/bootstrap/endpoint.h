@@ -7,14 +7,14 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace allfold::bootstrap {
 
 class Endpoint {
  public:
   Endpoint() = default;
-  // From a `sockaddr`. Any bytes are safe: those that are no address cannot be connected to.
+  // From a `sockaddr`. Any bytes are safe: those that are no address cannot be connected to. An
+  // IPv4 address in IPv6's form, as a listener for both reports it, becomes plain IPv4.
   explicit Endpoint(std::string_view bytes);
 
   // A name that is a hash of `seed`, and so tells nothing about it.
@@ -25,6 +25,10 @@ class Endpoint {
   std::string bytes() const { return {reinterpret_cast<const char*>(&storage_), size_}; }
   int family() const { return storage_.ss_family; }
   bool is_tcp() const { return family() == AF_INET || family() == AF_INET6; }
+
+  // Whether it can be reached only from its own machine, and whether it stands for every address.
+  bool is_loopback() const;
+  bool is_wildcard() const;
 
   // These three are for TCP.
   std::string host() const;
@@ -48,9 +52,6 @@ struct HostPort {
 
 // Reads "host", "host:port", "ipv6", "[ipv6]" or "[ipv6]:port". Errors begin with `source`.
 HostPort ParseAddress(std::string_view text, const std::string& source);
-
-// At least one endpoint, best first.
-std::vector<Endpoint> Resolve(const HostPort& address);
 
 }  // namespace allfold::bootstrap
 

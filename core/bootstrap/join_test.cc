@@ -1,18 +1,16 @@
 #include <sys/resource.h>
 
-#include <map>
-
 #include "core/bootstrap/crypto.h"
 #include "core/bootstrap/descriptor.h"
 #include "core/bootstrap/expectations.h"
 #include "core/bootstrap/handshake.h"
-#include "core/bootstrap/launcher.h"
+#include "core/bootstrap/resolver.h"
+#include "core/bootstrap/unique_id.h"
 
 namespace allfold::bootstrap {
 namespace {
 
 using enum ErrorCode;
-using Variables = std::map<std::string, std::string>;
 
 void Check(Channel& channel) {
   const std::vector<int> ranks = channel.AllGatherValue("ranks", channel.rank());
@@ -196,118 +194,46 @@ TEST(AddressTest, BadHostsAndPortsAreRefused) {
   ExpectError(kInvalidArgument, kNoRank, "host", [&] { JoinByAddress("", 1, "", 0, 1, options); });
 }
 
-// Makes `variables` the whole environment while it lives.
-class Environment {
- public:
-  explicit Environment(const Variables& variables) {
-    entries_.reserve(variables.size());
-    for (const auto& [name, value] : variables) {
-      pointers_.push_back(entries_.emplace_back(name).append("=").append(value).data());
-    }
-    pointers_.push_back(nullptr);
-    environ = pointers_.data();
-  }
-  Environment(const Environment&) = delete;
-  Environment& operator=(const Environment&) = delete;
-  ~Environment() { environ = previous_; }
-
- private:
-  char** const previous_ = environ;
-  std::vector<std::string> entries_;
-  std::vector<char*> pointers_;
-};
-
-Variables operator+(const Variables& base, Variables changes) {
-  changes.insert(base.begin(), base.end());
-  return changes;
-}
-
-const Variables kTorchrun = {{"RANK", " 1 "},
-                             {"WORLD_SIZE", "4\n"},
-                             {"LOCAL_WORLD_SIZE", "2"},
-                             {"MASTER_ADDR", "head"},
-                             {"MASTER_PORT", "29500"}};
-const Variables kMpirun = {{"OMPI_COMM_WORLD_RANK", "2"},
-                           {"OMPI_COMM_WORLD_SIZE", "4"},
-                           {"OMPI_COMM_WORLD_LOCAL_RANK", "0"},
-                           {"OMPI_COMM_WORLD_LOCAL_SIZE", "4"}};
-const Variables kSrun = {
-    {"SLURM_PROCID", "3"},         {"SLURM_STEP_NUM_TASKS", "4"},
-    {"SLURM_LOCALID", "1"},        {"SLURM_JOB_ID", "77"},
-    {"SLURM_STEP_NUM_NODES", "2"}, {"SLURM_STEP_NODELIST", "r[1,2]-n[03-05,9],x"}};
-
-Launch Read(const Variables& variables) {
-  const Environment environment(variables);
-  return ReadLaunch();
-}
-
-TEST(LauncherTest, TheInnermostLauncherCounts) {
-  const Variables own = {
-      {"ALLFOLD_RANK", "0"}, {"ALLFOLD_WORLD_SIZE", "1"}, {"ALLFOLD_ADDRESS", "[::1]:5"}};
-  EXPECT_EQ(Read(kSrun).rank, 3);
-  EXPECT_EQ(Read(kSrun + kMpirun).rank, 2);
-  EXPECT_EQ(Read(kSrun + kMpirun + kTorchrun).rank, 1);
-  EXPECT_EQ(Read(kSrun + kMpirun + kTorchrun + own).rank, 0);
-  const Environment environment(kSrun);
-  EXPECT_EQ(LauncherLocalRank(), 1);
-}
-
-TEST(LauncherTest, FindsWhereToMeet) {
-  const HostPort torch = Read(kTorchrun).address.value();
-  EXPECT_EQ(torch.host + ":" + std::to_string(torch.port), "head:29501");
-  EXPECT_EQ(Read(kTorchrun + Variables{{"ALLFOLD_ADDRESS", " other:7 "}}).address->port, 7);
-  EXPECT_EQ(Read(kSrun).address->host, "r1-n03");
-  EXPECT_NE(Read(kSrun).address->port,
-            Read(kSrun + Variables{{"SLURM_STEP_ID", "1"}}).address->port);
-  EXPECT_FALSE(Read(kSrun + Variables{{"SLURM_STEP_NUM_NODES", "1"}}).address);
-  EXPECT_FALSE(Read(kMpirun).address);
-
-  const Variables restarted = {{"TORCHELASTIC_RESTART_COUNT", "1"}};
-  const Variables local = kTorchrun + Variables{{"LOCAL_WORLD_SIZE", "4"}};
-  EXPECT_FALSE(Read(local).address);
-  EXPECT_NE(Read(local).job, Read(local + restarted).job);
-  EXPECT_EQ(Read(kTorchrun).job, Read(kTorchrun + restarted).job);
-}
-
-TEST(LauncherTest, ErrorsNameTheVariable) {
-  const auto refused = [](const Variables& base, const std::string& name, const std::string& value,
-                          const std::string& text = "") {
-    ExpectError(kInvalidArgument, kNoRank, text.empty() ? name : text,
-                [&] { Read(base + Variables{{name, value}}); });
-  };
-  refused({}, "SLURM_PROCID", "0", "no launcher");
-  for (const char* value : {"4", "-1", "1x", "99999999999"}) refused(kTorchrun, "RANK", value);
-  refused(kTorchrun, "WORLD_SIZE", "1025");
-  refused(kTorchrun, "MASTER_PORT", "");
-  refused(kTorchrun, "MASTER_ADDR", "");
-  refused(kTorchrun, "ALLFOLD_ADDRESS", "head");
-  refused(kSrun, "SLURM_STEP_NODELIST", "n[1");
-  refused(kMpirun, "OMPI_COMM_WORLD_LOCAL_SIZE", "2", "-x ALLFOLD_ADDRESS");
-  for (const std::string& id : {std::string(), std::string(256, '0'), std::string(256, 'g')}) {
-    refused({{"ALLFOLD_RANK", "0"}, {"ALLFOLD_WORLD_SIZE", "1"}}, "ALLFOLD_ID", id);
-  }
-}
-
-TEST(LauncherTest, LaunchedProcessesJoin) {
-  const UniqueId id = GenerateUniqueId("");
-  const Variables torchrun = {{"WORLD_SIZE", "2"},
-                              {"MASTER_ADDR", "127.0.0.1"},
-                              {"MASTER_PORT", std::to_string(FreePort() - 1)},
-                              {"TORCHELASTIC_RUN_ID", Hex(RandomBytes(8))}};
-  const Variables own = {
-      {"ALLFOLD_WORLD_SIZE", "2"},
-      {"ALLFOLD_ID", Hex({reinterpret_cast<const char*>(id.data()), id.size()})}};
-  for (const Variables& launch : {own, torchrun, torchrun + Variables{{"LOCAL_WORLD_SIZE", "2"}}}) {
-    const auto join = [&](int rank) {
-      const char* const name = launch == own ? "ALLFOLD_RANK" : "RANK";
-      const Environment environment(launch + Variables{{name, std::to_string(rank)}});
+TEST(AddressTest, WhatCannotBeANameIsRefusedWithoutWaiting) {
+  // The resolver refuses these by itself, and asks no server.
+  for (const std::string& host : {std::string("a..b"), std::string(300, 'a')}) {
+    for (const int rank : {0, 1}) {
       Health health;
-      Check(*JoinByLauncher("token", {&health, kPatience, {}}));
-    };
-    Process process([&] { join(0); });
-    join(1);
-    EXPECT_TRUE(process.Passes());
+      ExpectError(kNetwork, kNoRank, "neither an IP address nor a well-formed name", [&] {
+        JoinByAddress(host, 1, "", rank, 2, {&health, std::chrono::nanoseconds::max(), {}});
+      });
+    }
   }
+}
+
+TEST(AddressTest, ANameServesHoweverShortTheTimeout) {
+  Health health;
+  EXPECT_EQ(
+      JoinByAddress("localhost", FreePort(), "", 0, 1, {&health, std::chrono::nanoseconds(1), {}})
+          ->size(),
+      1);
+}
+
+TEST(AddressTest, RankZeroListensWhereItsOptionSays) {
+  const uint16_t port = FreePort();
+  const std::string listen = "127.0.0.1:" + std::to_string(port);
+  RunThreads(2, [&](int rank) {
+    Health health;
+    Check(*JoinByAddress(rank == 0 ? "127.0.0.2" : "127.0.0.1", rank == 0 ? 1 : port, "", rank, 2,
+                         {&health, kPatience, {}}, {.listen_address = listen}));
+  });
+  Health health;
+  ExpectError(kInvalidArgument, kNoRank, "listen_address", [&] {
+    JoinByAddress("127.0.0.1", port, "", 1, 2, {&health, kPatience, {}}, {.listen_address = "a:b"});
+  });
+}
+
+TEST(AddressTest, AnIpv4AddressHasOneForm) {
+  const Endpoint mapped = Resolve({"::ffff:127.0.1.1", 80})[0];
+  EXPECT_EQ(mapped.bytes(), Resolve({"127.0.1.1", 80})[0].bytes());
+  EXPECT_TRUE(mapped.is_loopback() && !mapped.is_wildcard());
+  EXPECT_TRUE(Resolve({"::", 80})[0].is_wildcard());
+  EXPECT_FALSE(Resolve({"2001:db8::1", 80})[0].is_loopback());
 }
 
 }  // namespace

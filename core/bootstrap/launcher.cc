@@ -1,10 +1,13 @@
 #include "core/bootstrap/launcher.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <initializer_list>
+#include <vector>
 
 #include "core/base/parse.h"
+#include "core/bootstrap/ancestry.h"
 #include "core/bootstrap/crypto.h"
 
 namespace allfold::bootstrap {
@@ -14,11 +17,21 @@ namespace {
 constexpr int kFirstSlurmPort = 20000;
 constexpr int kSlurmPorts = 10000;
 
+constexpr size_t kMaxShownValue = 300;
+constexpr const char* kOwnWorldSize = "ALLFOLD_WORLD_SIZE";
+
 bool IsSet(const std::string& name) { return !ReadVariable(name).empty(); }
+
+// The first that is set, or else the last.
+const char* FirstSet(std::initializer_list<const char*> names) {
+  return *std::ranges::find_if(names.begin(), names.end() - 1, IsSet);
+}
 
 Error BadVariable(const std::string& name, const std::string& expected) {
   return {ErrorCode::kInvalidArgument,
-          name + (IsSet(name) ? " is \"" + ReadVariable(name) + '"' : " is not set") +
+          name +
+              (IsSet(name) ? " is \"" + PlainText(ReadVariable(name), kMaxShownValue) + '"'
+                           : " is not set") +
               "; it must be " + expected};
 }
 
@@ -40,11 +53,13 @@ bool AllRanksAreHere(const Launch& launch, const std::string& local_size) {
 }
 
 // MASTER_PORT itself belongs to PyTorch's store.
-HostPort BesideTorchStore() {
-  const int port = Integer("MASTER_PORT", 1, UINT16_MAX);
+HostPort BesideTorchStore(uint16_t port) {
+  if (port == 0) {
+    const int stores = Integer("MASTER_PORT", 1, UINT16_MAX);
+    port = stores == UINT16_MAX ? stores - 1 : stores + 1;
+  }
   if (!IsSet("MASTER_ADDR")) throw BadVariable("MASTER_ADDR", "the host of rank 0");
-  return {ParseAddress(ReadVariable("MASTER_ADDR"), "MASTER_ADDR").host,
-          static_cast<uint16_t>(port == UINT16_MAX ? port - 1 : port + 1)};
+  return {ParseAddress(ReadVariable("MASTER_ADDR"), "MASTER_ADDR").host, port};
 }
 
 // The first host of a list such as "gpu[03-05,09]-ib,login".
@@ -68,7 +83,7 @@ std::string FirstHost(const std::string& name) {
   return host;
 }
 
-void LocateOwn(Launch& launch) {
+void LocateOwn(Launch& launch, uint16_t /*port*/) {
   const std::string text = ReadVariable("ALLFOLD_ID");
   if (text.empty() && launch.address) return;
   UniqueId id{};
@@ -86,18 +101,18 @@ void LocateOwn(Launch& launch) {
   launch.invitation = DecodeId(id, "ALLFOLD_ID");
 }
 
-void LocateTorchrun(Launch& launch) {
+void LocateTorchrun(Launch& launch, uint16_t port) {
   launch.job = Job({"TORCHELASTIC_RUN_ID"});
   if (launch.address) return;
   if (AllRanksAreHere(launch, "LOCAL_WORLD_SIZE")) {
     // The count keeps out workers from before a restart. Each machine has its own count.
     launch.job += Job({"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"});
   } else {
-    launch.address = BesideTorchStore();
+    launch.address = BesideTorchStore(port);
   }
 }
 
-void LocateOpenMpi(Launch& launch) {
+void LocateOpenMpi(Launch& launch, uint16_t port) {
   launch.job =
       Job({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"});
   if (launch.address || AllRanksAreHere(launch, "OMPI_COMM_WORLD_LOCAL_SIZE")) return;
@@ -106,60 +121,162 @@ void LocateOpenMpi(Launch& launch) {
                       "a host:port on rank 0's machine when mpirun starts ranks on several: pass "
                       "-x ALLFOLD_ADDRESS=host:port");
   }
-  launch.address = BesideTorchStore();
+  launch.address = BesideTorchStore(port);
 }
 
-void LocateSlurm(Launch& launch) {
+void LocateSlurm(Launch& launch, uint16_t port) {
   launch.job = Job({"SLURM_JOB_ID", "SLURM_STEP_ID"});
   if (launch.address || Integer("SLURM_STEP_NUM_NODES", 1, INT32_MAX) == 1) return;
   const std::string hash = Sha256(launch.job);
   const int offset = static_cast<uint8_t>(hash[0]) << 8 | static_cast<uint8_t>(hash[1]);
-  launch.address = {FirstHost("SLURM_STEP_NODELIST"),
-                    static_cast<uint16_t>(kFirstSlurmPort + offset % kSlurmPorts)};
+  launch.address = {
+      FirstHost("SLURM_STEP_NODELIST"),
+      port != 0 ? port : static_cast<uint16_t>(kFirstSlurmPort + offset % kSlurmPorts)};
+}
+
+// A batch script has SLURM_PROCID without being a step.
+bool InStep() { return IsSet("SLURM_PROCID") && IsSet("SLURM_STEP_NUM_TASKS"); }
+
+// Hydra is the mpiexec of MPICH, Intel MPI and MVAPICH. Its proxy starts the ranks of one machine.
+bool UnderHydra() { return IsSet("MPI_LOCALNRANKS"); }
+
+bool IsHydraProxy(const Ancestor& process) { return process.name.ends_with("pmi_proxy"); }
+
+// MPICH names its job in no variable, so the process that started the ranks stands for it. Between
+// that and a rank there may be scripts and containers, which were given the rank's variables.
+std::string StarterOfRanks() {
+  const std::vector<Ancestor> ancestors = Ancestors();
+  auto starter = std::ranges::find_if(ancestors, IsHydraProxy);
+  if (starter != ancestors.end()) return starter->identity;
+  const char* const rank = FirstSet({"PMI_RANK", "MV2_COMM_WORLD_RANK", "PMI_ID", "PMIX_RANK"});
+  starter = std::ranges::find_if_not(ancestors, [&](const Ancestor& process) {
+    return process.StartedWith(rank, ReadVariable(rank));
+  });
+  // These two adopt the orphans of every job.
+  if (starter == ancestors.end() || starter->pid == "1" || starter->name == "systemd") {
+    throw BadVariable("ALLFOLD_ADDRESS",
+                      "a host:port of this job's own when the launcher neither names the job nor "
+                      "can be seen among a rank's parent processes");
+  }
+  return starter->identity;
+}
+
+bool PmiRanksAreHere(const Launch& launch) {
+  const char* const local_size = FirstSet(
+      {"MPI_LOCALNRANKS", "PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"});
+  // It is checked even for one rank, whose variables may be those of an outer launcher.
+  if (IsSet(local_size)) return Integer(local_size, 1, launch.world_size) == launch.world_size;
+  return launch.world_size == 1 ||
+         ReadVariable(FirstSet({"SLURM_JOB_NUM_NODES", "SLURM_STEP_NUM_NODES"})) == "1";
+}
+
+void LocatePmi(Launch& launch, uint16_t port) {
+  // Under Hydra these are left over from outside, and may differ between machines.
+  if (!UnderHydra()) launch.job = Job({"PALS_APID", "PMIX_NAMESPACE"});
+  const bool here = PmiRanksAreHere(launch);
+  if (launch.address || launch.world_size == 1) return;
+  if (here) {
+    launch.job +=
+        Job({"I_MPI_HYDRA_UUID", "PMI_PORT", "PMI_JOBID", "SLURM_JOB_ID", "SLURM_STEP_ID"});
+    // Slurm's namespace names the step, which may hold several jobs.
+    const bool named = UnderHydra() ? IsSet("I_MPI_HYDRA_UUID")
+                                    : !InStep() && IsSet(FirstSet({"PALS_APID", "PMIX_NAMESPACE"}));
+    if (!named) launch.job += StarterOfRanks();
+  } else if (IsSet("MASTER_ADDR") && (port != 0 || IsSet("MASTER_PORT"))) {
+    launch.address = BesideTorchStore(port);
+  } else if (UnderHydra() && InStep() && IsSet("SLURM_STEP_NUM_NODES")) {
+    LocateSlurm(launch, port);  // Hydra starts its proxies as a step.
+  }
+  if (here || launch.address) return;
+  throw BadVariable("ALLFOLD_ADDRESS",
+                    "a host:port on rank 0's machine unless the MPI launcher says that all ranks "
+                    "are on one: export it before mpiexec");
+}
+
+// Whether a launcher's variables say only what Slurm's do, as when srun's own plug-in sets them.
+bool RepeatsSlurm(const char* rank, const char* world_size) {
+  const std::string tasks = ReadVariable("SLURM_STEP_NUM_TASKS");
+  return InStep() && ReadVariable(rank) == ReadVariable("SLURM_PROCID") &&
+         (IsSet(world_size) ? ReadVariable(world_size) == tasks : tasks != "1");
+}
+
+// srun --mpi=pmi2 sets these too, and any srun passes on those of the shell that runs it.
+bool PmiCounts() {
+  if (!InStep()) return true;
+  if (!UnderHydra())
+    return ReadVariable("PMI_SIZE") != "1" && !RepeatsSlurm("PMI_RANK", "PMI_SIZE");
+  // Either may have started the other. Hydra counts unless a step of several tasks is nearer.
+  for (const Ancestor& process : Ancestors()) {
+    if (IsHydraProxy(process)) return true;
+    if (process.name == "slurmstepd") return ReadVariable("SLURM_STEP_NUM_TASKS") == "1";
+  }
+  return true;
+}
+
+bool PmixCounts() {
+  if (!IsSet("PMIX_NAMESPACE")) return !RepeatsSlurm("PMIX_RANK", kOwnWorldSize);
+  return !InStep() || !ReadVariable("PMIX_NAMESPACE").starts_with("slurm.pmix.");
 }
 
 struct Launcher {
   const char* rank;
   const char* world_size;
-  const char* local_rank;
-  // Whether the rank's variable alone shows this launcher. RANK is a common name, and a batch
-  // script has SLURM_PROCID without being a step.
-  bool distinctive;
-  void (*locate)(Launch&);
+  std::array<const char*, 3> local_rank;  // The first that is set counts.
+  bool (
+      *counts)();  // Whether the rank's variable, being set, shows this launcher. Null for always.
+  void (*locate)(Launch&, uint16_t port);
 };
 
-// Inner launchers first: torchrun under srun sees the variables of both.
+constexpr std::array kPmiLocalRank = {"MPI_LOCALRANKID", "PALS_LOCAL_RANKID", "PMI_LOCAL_RANK"};
+
+// Inner launchers first: torchrun under srun sees the variables of both. PMI over a port and PMIx
+// tell the size only to their own libraries, so the user must.
 constexpr std::array kLaunchers = {
-    Launcher{"ALLFOLD_RANK", "ALLFOLD_WORLD_SIZE", "ALLFOLD_LOCAL_RANK", true, LocateOwn},
-    Launcher{"RANK", "WORLD_SIZE", "LOCAL_RANK", false, LocateTorchrun},
-    Launcher{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", true,
+    Launcher{"ALLFOLD_RANK", kOwnWorldSize, {"ALLFOLD_LOCAL_RANK"}, nullptr, LocateOwn},
+    Launcher{
+        "RANK", "WORLD_SIZE", {"LOCAL_RANK"}, [] { return IsSet("WORLD_SIZE"); }, LocateTorchrun},
+    Launcher{"OMPI_COMM_WORLD_RANK",
+             "OMPI_COMM_WORLD_SIZE",
+             {"OMPI_COMM_WORLD_LOCAL_RANK"},
+             nullptr,
              LocateOpenMpi},
-    Launcher{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", false, LocateSlurm},
+    Launcher{"PMI_RANK", "PMI_SIZE", kPmiLocalRank, PmiCounts, LocatePmi},
+    Launcher{"MV2_COMM_WORLD_RANK",
+             "MV2_COMM_WORLD_SIZE",
+             {"MV2_COMM_WORLD_LOCAL_RANK"},
+             [] { return !RepeatsSlurm("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"); },
+             LocatePmi},
+    Launcher{"PMI_ID", kOwnWorldSize, kPmiLocalRank, [] { return IsSet("PMI_PORT"); }, LocatePmi},
+    Launcher{"PMIX_RANK", kOwnWorldSize, kPmiLocalRank, PmixCounts, LocatePmi},
+    Launcher{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", {"SLURM_LOCALID"}, InStep, LocateSlurm},
 };
 
 const Launcher& FindLauncher() {
   for (const Launcher& launcher : kLaunchers) {
-    if (IsSet(launcher.rank) && (launcher.distinctive || IsSet(launcher.world_size))) {
-      return launcher;
-    }
+    if (IsSet(launcher.rank) && (launcher.counts == nullptr || launcher.counts())) return launcher;
   }
   throw Error(ErrorCode::kInvalidArgument,
-              "no launcher was found: start the ranks with allfold run, torchrun, mpirun or srun, "
-              "or set ALLFOLD_RANK, ALLFOLD_WORLD_SIZE and ALLFOLD_ID (RANK counts only with "
-              "WORLD_SIZE, and SLURM_PROCID only with SLURM_STEP_NUM_TASKS)");
+              "no launcher was found: start the ranks with allfold run, torchrun, mpirun, mpiexec "
+              "or srun, or set ALLFOLD_RANK, ALLFOLD_WORLD_SIZE and ALLFOLD_ID (RANK counts only "
+              "with WORLD_SIZE, and SLURM_PROCID only with SLURM_STEP_NUM_TASKS)");
 }
 
 }  // namespace
 
-Launch ReadLaunch() {
+Launch ReadLaunch(uint16_t port) {
   const Launcher& launcher = FindLauncher();
+  if (!IsSet(launcher.world_size)) {
+    throw BadVariable(launcher.world_size, std::string("the number of ranks, since ") +
+                                               launcher.rank + " makes this process one of them");
+  }
   Launch launch;
   launch.world_size = Integer(launcher.world_size, 1, kMaxWorldSize);
   launch.rank = Integer(launcher.rank, 0, launch.world_size - 1);
   if (IsSet("ALLFOLD_ADDRESS")) {
     launch.address = ParseAddress(ReadVariable("ALLFOLD_ADDRESS"), "ALLFOLD_ADDRESS");
+    if (launch.address->port == 0) launch.address->port = port;
   }
-  launcher.locate(launch);
+  launcher.locate(launch, port);
   if (!launch.invitation && launch.address && launch.address->port == 0) {
     throw BadVariable("ALLFOLD_ADDRESS", "host:port");
   }
@@ -168,8 +285,10 @@ Launch ReadLaunch() {
 
 int LauncherLocalRank() {
   const Launcher& launcher = FindLauncher();
-  return Integer(IsSet(launcher.local_rank) ? launcher.local_rank : launcher.rank, 0,
-                 kMaxWorldSize - 1);
+  for (const char* name : launcher.local_rank) {
+    if (name != nullptr && IsSet(name)) return Integer(name, 0, kMaxWorldSize - 1);
+  }
+  return Integer(launcher.rank, 0, kMaxWorldSize - 1);
 }
 
 }  // namespace allfold::bootstrap

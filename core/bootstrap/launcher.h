@@ -2,6 +2,7 @@
 #ifndef ALLFOLD_CORE_BOOTSTRAP_LAUNCHER_H_
 #define ALLFOLD_CORE_BOOTSTRAP_LAUNCHER_H_
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -18,8 +19,9 @@ struct Launch {
   std::string job{};                       // The same on all ranks, and not on another job's.
 };
 
-// Throws kInvalidArgument, naming the variable, if one is bad or there is no launcher.
-Launch ReadLaunch();
+// Throws kInvalidArgument, naming the variable, if one is bad or there is no launcher. A `port`
+// other than 0 is used unless ALLFOLD_ADDRESS or the ID has one.
+Launch ReadLaunch(uint16_t port = 0);
 
 }  // namespace allfold::bootstrap
 

@@ -5,28 +5,43 @@
 #include <optional>
 #include <utility>
 
+#include "core/base/parse.h"
+#include "core/base/stopwatch.h"
+#include "core/bootstrap/resolver.h"
 #include "core/bootstrap/waiting.h"
 
 namespace allfold::bootstrap {
 namespace {
 
 using std::chrono::milliseconds;
+using std::chrono::nanoseconds;
 
 // After a mismatch the host waits this long for the other ranks, so that they hear of it too.
 constexpr std::chrono::seconds kMismatchHold(1);
 constexpr std::chrono::seconds kOccupantPatience(1);
 constexpr size_t kMaxNamedRanks = 8;
 
+// The kernel repeats an unanswered call ever more rarely, and would miss a machine that comes up.
+constexpr std::chrono::seconds kTimeToConnect(4);
+
+// The longest that a visitor sleeps; see SliceFor.
+constexpr milliseconds kLongestSleep = 8 * kSlice;
+
+// Each side's deadlines are readings of its own stopwatch, capped so that they can be added to.
+nanoseconds Capped(nanoseconds time) {
+  return std::clamp<nanoseconds>(time, {}, std::chrono::years(100));
+}
+
 // The host's side: who has come, and what is wrong with them.
 class Reception {
  public:
   Reception(const Meeting& meeting, const ChannelOptions& options)
-      : meeting_(meeting), options_(options), deadline_(DeadlineAfter(options.timeout)) {}
+      : meeting_(meeting), options_(options), deadline_(Capped(options.timeout) - meeting.waited) {}
 
   std::vector<Guest> Collect(Gate& gate) {
     while (guests_.size() + rejected_.size() + 1 < meeting_.members.size()) {
       CheckWait(options_, meeting_.rank);
-      const bool expired = Clock::now() >= deadline_;
+      const bool expired = stopwatch_.Elapsed() >= deadline_;
       Poller poller;
       gate.Watch(poller);
       for (const auto& [rank, guest] : guests_) guest.link.Watch(poller);
@@ -65,17 +80,17 @@ class Reception {
     if (hello.kind != Kind::kHello) return;
     if (std::optional<Error> fault = FaultIn(hello)) {
       if (!mismatch_) mismatch_ = std::move(fault);
-      deadline_ = std::min(deadline_, Clock::now() + kMismatchHold);
+      deadline_ = std::min(deadline_, stopwatch_.Elapsed() + kMismatchHold);
       rejected_.push_back(std::move(arrival.link));
       return;
     }
     const auto rank = static_cast<int>(hello.Number(1));
     guests_[rank] = {rank, std::move(arrival.link), std::string(hello.Part(0))};
-    const Clock::time_point theirs = DeadlineAfter(std::chrono::nanoseconds(hello.Number(3)));
+    const nanoseconds theirs = stopwatch_.Elapsed() + Capped(nanoseconds(hello.Number(3)));
     if (theirs < deadline_) {
       deadline_ = theirs;
       least_patient_ = rank;
-      least_timeout_ = std::chrono::nanoseconds(hello.Number(4));
+      least_timeout_ = nanoseconds(hello.Number(4));
     }
   }
 
@@ -123,10 +138,11 @@ class Reception {
 
   const Meeting& meeting_;
   const ChannelOptions& options_;
+  Stopwatch stopwatch_{kSlice};
   // The earliest of all ranks' deadlines, whose it is, and that rank's timeout.
-  Clock::time_point deadline_;
+  nanoseconds deadline_;
   int least_patient_ = meeting_.rank;
-  std::chrono::nanoseconds least_timeout_ = options_.timeout;
+  nanoseconds least_timeout_ = options_.timeout;
   std::map<int, Guest> guests_;
   std::vector<Link> rejected_;
   std::optional<Error> mismatch_;
@@ -136,34 +152,35 @@ class Reception {
 class Visitor {
  public:
   Visitor(const Meeting& meeting, const ChannelOptions& options)
-      : meeting_(meeting), options_(options), deadline_(DeadlineAfter(options.timeout)) {}
+      : meeting_(meeting), options_(options), deadline_(Capped(options.timeout)) {
+    if (meeting.address) resolver_.emplace(*meeting.address);
+  }
 
   // Dials all endpoints at once, as some may never answer. False if none let it in by `limit`.
-  bool Connect(const std::vector<Endpoint>& endpoints, Clock::time_point limit) {
-    std::vector<std::optional<Dial>> dials(endpoints.size());
+  bool Connect(nanoseconds limit) {
+    std::map<std::string, Attempt> attempts;  // By endpoint.
     // The pauses grow with the ranks, so that all together dial at a rate that a host can bear.
     const auto crowd = std::ssize(meeting_.members);
     milliseconds pause(1 + crowd / 16);
-    Clock::time_point next_attempt;
+    nanoseconds next_round{};
     do {
       CheckWait(options_, meeting_.rank);
-      if (Clock::now() >= next_attempt) {
+      if (resolver_) Resolve();
+      if (const nanoseconds now = stopwatch_.Elapsed(); now >= next_round && !endpoints().empty()) {
         pause = std::min(2 * pause, kSlice + milliseconds(crowd));
-        next_attempt = Clock::now() + pause;
-        for (size_t i = 0; i < dials.size(); ++i) {
-          if (!dials[i]) dials[i].emplace(endpoints[i], meeting_.credentials);
-        }
+        next_round = now + pause;
+        Redial(attempts, now);
       }
       Poller poller;
-      for (std::optional<Dial>& dial : dials) {
-        if (dial) dial->link().Watch(poller);
-      }
-      poller.Wait(std::clamp(std::chrono::ceil<milliseconds>(next_attempt - Clock::now()),
+      for (auto& [key, attempt] : attempts) attempt.dial.link().Watch(poller);
+      poller.Wait(std::clamp(std::chrono::ceil<milliseconds>(next_round - stopwatch_.Elapsed()),
                              milliseconds(0), SliceFor(options_)));
-      for (size_t i = 0; i < dials.size(); ++i) {
-        if (Advance(dials[i], endpoints[i], poller)) return true;
+      for (auto entry = attempts.begin(); entry != attempts.end();) {
+        const Dial::State state = Advance(entry->second, poller);
+        if (state == Dial::State::kOpen) return true;
+        entry = state == Dial::State::kPending ? std::next(entry) : attempts.erase(entry);
       }
-    } while (Clock::now() < limit && !denied_);
+    } while (!denied_ && !Expired(limit));
     return false;
   }
 
@@ -172,7 +189,7 @@ class Visitor {
       Gate gate = OpenGateBeside(link_.ended() ? dialled_ : link_.socket().local());
       link_.Send({Kind::kHello,
                   {kProtocolVersion, meeting_.rank, std::ssize(meeting_.members),
-                   NanosecondsUntil(deadline_), options_.timeout.count()},
+                   (deadline_ - stopwatch_.Elapsed()).count(), options_.timeout.count()},
                   {gate.endpoint().bytes()}});
       const Message answer = Await();
       if (answer.kind == Kind::kFailure) throw FailureOf(answer);
@@ -187,37 +204,71 @@ class Visitor {
   }
 
   Error NoEntryError() const {
-    if (!denied_) return SilentHostError(meeting_.endpoints[0]);
+    if (resolver_ && endpoints().empty()) return resolver_->Failure();
+    if (!denied_) return SilentHostError(endpoints()[0]);
     return {ErrorCode::kAuthentication,
             RankName(meeting_.rank) + " was turned away at " + dialled_.ToString() +
                 ": its token or unique ID is not rank 0's, or another job is using that address",
             meeting_.rank};
   }
 
-  Clock::time_point deadline() const { return deadline_; }
+  nanoseconds deadline() const { return deadline_; }
 
  private:
+  struct Attempt {
+    Endpoint endpoint;
+    Dial dial;
+    nanoseconds since;
+  };
+
   int host() const { return meeting_.members[0]; }
 
-  bool Advance(std::optional<Dial>& dial, const Endpoint& endpoint, const Poller& poller) {
-    const Dial::State state = dial ? dial->Advance(poller) : Dial::State::kPending;
-    if (!dial || state == Dial::State::kPending) return false;
-    if (state == Dial::State::kOpen) link_ = std::move(dial->link());
-    dial.reset();
+  const std::vector<Endpoint>& endpoints() const {
+    return resolver_ ? resolver_->endpoints() : meeting_.endpoints;
+  }
+
+  bool Expired(nanoseconds limit) {
+    const nanoseconds elapsed = stopwatch_.Elapsed();
+    return resolver_ ? resolver_->Expired(elapsed, limit) : elapsed >= limit;
+  }
+
+  void Resolve() {
+    // With nothing to dial, there is nothing else to wait for.
+    resolver_->Advance(endpoints().empty() ? kSlice : milliseconds(0));
+    if (!endpoints().empty() || !meeting_.warn || stopwatch_.Elapsed() < kGrace) return;
+    if (!std::exchange(warned_, true)) meeting_.warn(meeting_.rank, resolver_->Failure().what());
+  }
+
+  void Redial(std::map<std::string, Attempt>& attempts, nanoseconds now) const {
+    for (auto entry = attempts.begin(); entry != attempts.end();) {
+      Attempt& attempt = entry->second;
+      const bool unanswered =
+          now - attempt.since >= kTimeToConnect && attempt.dial.link().socket().peer().size() == 0;
+      entry = unanswered ? attempts.erase(entry) : std::next(entry);
+    }
+    for (const Endpoint& endpoint : endpoints()) {
+      if (attempts.contains(endpoint.bytes())) continue;
+      attempts.emplace(endpoint.bytes(), Attempt{endpoint, {endpoint, meeting_.credentials}, now});
+    }
+  }
+
+  Dial::State Advance(Attempt& attempt, const Poller& poller) {
+    const Dial::State state = attempt.dial.Advance(poller);
+    if (state == Dial::State::kOpen) link_ = std::move(attempt.dial.link());
     const bool denied = state == Dial::State::kDenied && !meeting_.is_split;
-    if (denied || state == Dial::State::kOpen) dialled_ = endpoint;
+    if (denied || state == Dial::State::kOpen) dialled_ = attempt.endpoint;
     denied_ = denied_ || denied;
-    return state == Dial::State::kOpen;
+    return state;
   }
 
   Message Await() {
-    const Clock::time_point limit = std::max(deadline_, Clock::now()) + kGrace;
+    const nanoseconds limit = std::max(deadline_, stopwatch_.Elapsed()) + kGrace;
     for (bool expired = false;;) {
       if (std::optional<Message> message = link_.Next()) return std::move(*message);
       if (link_.ended()) throw LostError(host());
       if (expired) throw SilentHostError(dialled_);
       CheckWait(options_, meeting_.rank);
-      expired = Clock::now() >= limit;
+      expired = stopwatch_.Elapsed() >= limit;
       Poller poller;
       link_.Watch(poller);
       poller.Wait(SliceFor(options_));
@@ -226,19 +277,32 @@ class Visitor {
   }
 
   Error SilentHostError(const Endpoint& endpoint) const {
-    return Annotated(TimeoutError(meeting_.rank, host(), options_.timeout),
-                     "joining at " + endpoint.ToString() + meeting_.advice);
+    return Annotated(
+        TimeoutError(meeting_.rank, host(), options_.timeout),
+        "joining at " + endpoint.ToString() +
+            (meeting_.address ? AdviceOn(*meeting_.address, endpoint) : meeting_.advice));
   }
 
   const Meeting& meeting_;
   const ChannelOptions& options_;
-  const Clock::time_point deadline_;
+  Stopwatch stopwatch_{kLongestSleep};
+  const nanoseconds deadline_;
+  std::optional<Resolver> resolver_;
+  bool warned_ = false;
   Link link_;
   Endpoint dialled_;
   bool denied_ = false;
 };
 
 }  // namespace
+
+std::string AdviceOn(const HostPort& address, const Endpoint& endpoint) {
+  const std::string host = PlainText(address.host);
+  if (endpoint.is_loopback()) {
+    return "; " + host + " is a loopback address, out of other machines' reach";
+  }
+  return host == endpoint.host() ? "" : "; that is what " + host + " resolves to";
+}
 
 Membership Host(const Meeting& meeting, Gate& gate, const ChannelOptions& options) {
   Reception reception(meeting, options);
@@ -255,19 +319,24 @@ Membership Host(const Meeting& meeting, Gate& gate, const ChannelOptions& option
 
 Membership Visit(const Meeting& meeting, const ChannelOptions& options) {
   Visitor visitor(meeting, options);
-  if (!visitor.Connect(meeting.endpoints, visitor.deadline())) throw visitor.NoEntryError();
+  if (!visitor.Connect(visitor.deadline())) throw visitor.NoEntryError();
   return visitor.Greet();
 }
 
 void ReportAddressInUse(const Meeting& meeting, const Endpoint& endpoint,
                         const ChannelOptions& options) {
-  Visitor visitor(meeting, options);
-  const Clock::time_point limit = std::min(visitor.deadline(), Clock::now() + kOccupantPatience);
-  if (visitor.Connect({endpoint}, limit)) visitor.Greet();
-  throw Error(ErrorCode::kNetwork,
-              "rank 0 cannot listen on " + endpoint.ToString() +
-                  ": the address is already in use; choose another port, or stop what holds it",
-              0);
+  Meeting there = meeting;
+  there.endpoints = {endpoint};
+  there.address.reset();
+  Visitor visitor(there, options);
+  if (visitor.Connect(std::min<nanoseconds>(visitor.deadline(), kOccupantPatience)))
+    visitor.Greet();
+  throw Error(
+      ErrorCode::kNetwork,
+      "rank 0 cannot listen on " + endpoint.ToString() +
+          ": the address is already in use; choose another port (under a launcher, with the option "
+          "join_port), or stop what holds it",
+      0);
 }
 
 }  // namespace allfold::bootstrap

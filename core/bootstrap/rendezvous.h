@@ -2,6 +2,9 @@
 #ifndef ALLFOLD_CORE_BOOTSTRAP_RENDEZVOUS_H_
 #define ALLFOLD_CORE_BOOTSTRAP_RENDEZVOUS_H_
 
+#include <chrono>
+#include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,7 +22,14 @@ struct Meeting {
   // purpose, and stays open afterwards.
   bool is_split = false;
   std::string advice{};  // For the timeout's message.
+  // Stands in for `endpoints`. A visitor resolves it again and again, until it gets in.
+  std::optional<HostPort> address{};
+  std::chrono::nanoseconds waited{};  // How much of its timeout the host has used to open its gate.
+  std::function<void(int rank, const std::string&)> warn{};  // As in JoinOptions.
 };
+
+// What to say if `address`, which stands for `endpoint`, may be the reason for a timeout.
+std::string AdviceOn(const HostPort& address, const Endpoint& endpoint);
 
 // The host's side. Unless this is a split, the gate is closed before any rank hears the outcome, so
 // that none can bring its next join to this one.

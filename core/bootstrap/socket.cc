@@ -14,6 +14,8 @@
 #include <mutex>
 #include <system_error>
 
+#include "core/base/standard_descriptors.h"
+
 namespace allfold::bootstrap {
 namespace {
 
@@ -69,6 +71,10 @@ Endpoint NameOf(int fd, int (*query)(int, sockaddr*, socklen_t*)) {
   return Endpoint(std::string_view(reinterpret_cast<const char*>(&storage), size));
 }
 
+bool SaysForeign(int listen_error) {
+  return listen_error == EADDRNOTAVAIL || listen_error == EAFNOSUPPORT;
+}
+
 }  // namespace
 
 uint64_t ForkGeneration() { return TheRegistry().generation; }
@@ -91,6 +97,7 @@ Socket Socket::Register(Make make, int& error) {
   Socket made;
   const std::scoped_lock lock(registry.mutex);
   made.generation_ = registry.generation;
+  ReserveStandardDescriptors();
   made.fd_ = make();
   error = made.valid() ? 0 : errno;
   if (made.valid()) registry.open.push_back(made.fd_);
@@ -116,6 +123,8 @@ Socket Socket::Open(const Endpoint& endpoint, int& error) {
 Socket Socket::Listen(const Endpoint& endpoint, int& error) {
   Socket made = Open(endpoint, error);
   if (!made.valid()) return {};
+  // So that "::" takes IPv4 too, whatever the machine's default.
+  if (endpoint.family() == AF_INET6) SetOption(made.fd_, IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (bind(made.fd_, endpoint.address(), endpoint.size()) != 0 ||
       listen(made.fd_, SOMAXCONN) != 0) {
     error = errno;
@@ -162,6 +171,12 @@ bool Socket::HasBytesInFlight() const {
   return local().is_tcp() && ioctl(fd_, SIOCOUTQ, &count) == 0 && count > 0;
 }
 
+bool IsOfThisMachine(const Endpoint& endpoint) {
+  int error = 0;
+  Socket::Listen(endpoint.WithPort(0), error);
+  return !SaysForeign(error);
+}
+
 Socket ListenOnFirst(const std::vector<Endpoint>& endpoints, Endpoint* in_use) {
   std::string failure;
   for (const Endpoint& endpoint : endpoints) {
@@ -174,8 +189,10 @@ Socket ListenOnFirst(const std::vector<Endpoint>& endpoints, Endpoint* in_use) {
     }
     failure =
         "cannot listen on " + endpoint.ToString() + ": " + std::generic_category().message(error);
-    if (error != EADDRNOTAVAIL && error != EAFNOSUPPORT) break;
-    failure += "; the address must be one of rank 0's machine";
+    if (!SaysForeign(error)) break;
+    failure +=
+        "; the address must be one of rank 0's machine, or else have a port and lead to the one "
+        "that rank 0's option listen_address gives";
   }
   throw Error(ErrorCode::kNetwork, failure);
 }

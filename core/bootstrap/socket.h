@@ -61,6 +61,9 @@ class Socket {
   uint64_t generation_ = 0;
 };
 
+// Whether this machine has the address of a TCP endpoint.
+bool IsOfThisMachine(const Endpoint& endpoint);
+
 // Listens on the first of `endpoints` that belongs to this machine, or throws kNetwork. With
 // `in_use`, an address that is taken sets it and gives an invalid socket.
 Socket ListenOnFirst(const std::vector<Endpoint>& endpoints, Endpoint* in_use = nullptr);

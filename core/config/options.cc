@@ -138,6 +138,12 @@ constexpr std::array kOptions = {
            nullptr},
     Switch<&Settings::dependent_launch>("dependent_launch", false),
     Text<&Settings::token>("token"),
+    Text<&Settings::listen_address>("listen_address"),
+    Option{"join_port", "auto or a port from 1 to 65535",
+           [](Settings& s, std::string_view text) {
+             return AssignOrAuto(s.join_port, text, ParseInteger(text, 1, UINT16_MAX));
+           },
+           nullptr},
     Text<&Settings::host_id>("host_id"),
     Text<&Settings::nccl_library>("nccl_library"),
     Option{"log", "off, error, warn, info or debug",

@@ -51,6 +51,14 @@ TEST(Options, Sizes) {
   ExpectRefused("workspace_size", {"auto", "1023K", "1025G"});
 }
 
+TEST(Options, WhereToMeet) {
+  EXPECT_EQ(With("join_port", " 65535 ").join_port, 65535);
+  EXPECT_FALSE(With("join_port", "Auto").join_port);
+  ExpectRefused("join_port", {"0", "65536", "-1", "http"});
+  const Variable variable("ALLFOLD_LISTEN_ADDRESS", " [::]:80 ");
+  EXPECT_EQ(Options().Resolve(nullptr).settings.listen_address, "[::]:80");
+}
+
 TEST(Options, Times) {
   for (const char* text : {"30", "30s", "30.0", " 30 S ", "30000ms", "0.5m", "3e1"}) {
     EXPECT_EQ(With("timeout", text).timeout, 30s) << text;

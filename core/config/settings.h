@@ -36,6 +36,8 @@ struct Settings : LogSettings {
   std::chrono::nanoseconds timeout = std::chrono::seconds(300);
   bool dependent_launch = true;
   std::string token;
+  std::string listen_address;
+  std::optional<uint16_t> join_port;
   std::string host_id;  // Stands in for the machine's identity when not empty.
   std::string nccl_library;
   std::function<bool()> interrupted;  // May be empty.

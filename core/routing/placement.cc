@@ -30,14 +30,16 @@ Identity Digest(std::string_view text) {
   return std::bit_cast<Identity>(hash);
 }
 
-// Containers on one machine share the boot ID, and machines with one host name do not.
+// Containers on one machine share the boot ID, and machines with one host name do not. Ranks that
+// cannot see theirs count as one machine: they then try to share memory, which shows the truth.
 std::string KernelName() {
   std::array<char, 256> name{};
   const bootstrap::Descriptor file(open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC));
+  if (!file.valid() && (errno == EMFILE || errno == ENFILE || errno == ENOMEM)) {
+    throw SystemError("reading the machine's boot ID", errno);
+  }
   if (file.valid() && read(file.get(), name.data(), name.size() - 1) > 0) return name.data();
-  if (gethostname(name.data(), name.size() - 1) != 0)
-    throw SystemError("naming the machine", errno);
-  return name.data();
+  return "unknown";
 }
 
 // A process ID is unique within its namespace. Without /proc a random number stands in for the
