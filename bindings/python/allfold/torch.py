@@ -13,7 +13,7 @@ from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
 from allfold._communicator import Communicator, find
 from allfold._names import Op
-from allfold._torch_join import from_process_group
+from allfold._torch_join import from_process_group, from_store
 
 __all__ = [
     "all_gather",
@@ -23,6 +23,7 @@ __all__ = [
     "barrier",
     "broadcast",
     "from_process_group",
+    "from_store",
     "reduce_scatter",
 ]
 

@@ -1,0 +1,16 @@
+load("//bindings/python:testing.bzl", "allfold_py_test")
+
+[
+    allfold_py_test(
+        name = name,
+        size = "medium",
+        data = ["machines.py"],
+        torch = name == "torch_test",
+    )
+    for name in [
+        "addresses_test",
+        "descriptors_test",
+        "launchers_test",
+        "torch_test",
+    ]
+]
