@@ -4,6 +4,8 @@ import os
 import socket
 import sys
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import pytest
 from machines import (
@@ -93,6 +95,24 @@ def test_the_launchers_store_serves_when_the_next_port_is_taken() -> None:
                 check_sum(comm, rank, 2)
 
     on_machines(2, body)
+
+
+def test_no_socket_takes_the_place_of_a_closed_standard_error(tmp_path: Path) -> None:
+    def body(rank: int) -> None:
+        numbers = []
+
+        class Noted(socket.socket):
+            def __init__(self, *arguments: Any, **keywords: Any) -> None:
+                super().__init__(*arguments, **keywords)
+                numbers.append(self.fileno())
+
+        os.close(2)
+        store = dist.FileStore(f"{tmp_path}/store")
+        with mock.patch("socket.socket", Noted), at.from_store(store, rank, 2, **OPTIONS) as comm:
+            check_sum(comm, rank, 2)
+        assert min(numbers) > 2
+
+    in_processes(2, body)
 
 
 def test_a_store_serves_again_after_joins_that_failed(tmp_path: Path) -> None:

@@ -8,6 +8,7 @@ all of rank 0's addresses at once and sends nothing. An address serves if the ma
 import contextlib
 import ctypes
 import ipaddress
+import os
 import secrets
 import selectors
 import socket
@@ -33,6 +34,14 @@ class _Interface(ctypes.Structure):
         ("flags", ctypes.c_uint),
         ("address", ctypes.c_void_p),
     )
+
+
+def reserve_standard_descriptors() -> None:
+    """As the library does, so that no socket here becomes a closed standard error."""
+    with contextlib.suppress(OSError):
+        while (placeholder := os.open(os.devnull, os.O_PATH)) <= 2:
+            pass
+        os.close(placeholder)
 
 
 def _own_addresses() -> list[str]:
@@ -84,19 +93,20 @@ def _listen(place: str) -> socket.socket:
 
 @contextlib.contextmanager
 def _answering(listener: socket.socket, mark: str) -> Iterator[None]:
-    def answer() -> None:
-        with contextlib.suppress(OSError):  # The listener is shut down.
-            while True:
-                with contextlib.suppress(ConnectionError), listener.accept()[0] as caller:
-                    caller.send(mark.encode(), socket.MSG_NOSIGNAL)
+    done = threading.Event()
 
-    listener.settimeout(None)
+    def answer() -> None:
+        while not done.is_set():
+            with contextlib.suppress(OSError), listener.accept()[0] as caller:
+                caller.send(mark.encode(), socket.MSG_NOSIGNAL)
+
+    listener.settimeout(_SLICE / 5)
     thread = threading.Thread(target=answer, daemon=True)
     thread.start()
     try:
         yield
     finally:
-        listener.shutdown(socket.SHUT_RDWR)
+        done.set()
         thread.join()
 
 

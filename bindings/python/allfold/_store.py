@@ -53,7 +53,7 @@ class StoreGather:
         return self._store.check([f"allfold/{self._session}/came/{rank}"])
 
     def _await(self, ranks: list[int], has_come: Callable[[int], bool]) -> None:
-        """Polls, since a store's own wait ignores Ctrl-C and counts time in which it was stopped."""
+        """Polls, since a store's own wait ignores Ctrl-C and counts time spent stopped."""
         failure = f"allfold/{self._session}/failure"
         # Only rank 0 knows who is missing, so the others give it time to say.
         limit = self._timeout + (2 if self._rank else 0)

@@ -109,6 +109,7 @@ def _from_first(gather: _Gather, rank: int, make: Callable[[], Any]) -> Any:
 def _join(
     gather: _Gather, rank: int, world_size: int, address: str | None, options: dict[str, Any]
 ) -> Communicator:
+    _reach.reserve_standard_descriptors()
     seconds = min(_timeout(options), _LONGEST_PROBE)
 
     def probe(make_offer: Callable[[], Any]) -> tuple[Any, list[list[str]]]:
