@@ -178,7 +178,10 @@ class Round {
   static Outcome Exercise(Comm& comm) {
     Random random(comm.Draw());
     const auto collective = static_cast<allfold_collective>(random.Below(7));
-    return Batch(comm, {RandomCall(random, collective, comm.size(), 100'000)}).Try();
+    Call call = RandomCall(random, collective, comm.size(), 100'000);
+    // No data makes NCCL's average of three ranks exact.
+    if (comm.owner().on_nccl() && call.op == Op::kAvg) call.op = Op::kSum;
+    return Batch(comm, {call}).Try();
   }
 
   // The faults that come between two calls.
@@ -342,7 +345,7 @@ class Round {
 
 SCENARIO(Faults, AtRandomMoments, .cpu = "t4 p3 p5 n4", .cuda = "p3", .nccl = "p3",
          .cpu_rounds = NumberFromEnvironment("MULTIRANK_FAULT_ROUNDS", 12),
-         .gpu_rounds = NumberFromEnvironment("MULTIRANK_FAULT_ROUNDS", 3),
+         .gpu_rounds = NumberFromEnvironment("MULTIRANK_FAULT_ROUNDS", 6),
          .first_round = NumberFromEnvironment("MULTIRANK_FIRST_ROUND", 1)) {
   Round(rank).Play();
 }
