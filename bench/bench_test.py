@@ -1,6 +1,7 @@
 """Tests the report on made-up times, and the bundle with the real CPU program."""
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -168,6 +169,24 @@ def test_a_moved_bundle_runs_the_cpu_suite(tmp_path: Path) -> None:
     }
     for name in ("allfold", "allfold_small"):
         assert all(results.time(case, name) for case in results.figures)
+
+
+def test_flags_are_read_as_people_type_them(tmp_path: Path) -> None:
+    bundle.assemble(tmp_path / "bundle", PROGRAMS)
+    flags = ["--only=CPU", "--cpu-ranks= 2", "--contenders= Allfold", "--types=Float32, BFLOAT16"]
+    flags += ["--sizes=4 kb, 8KiB : 16 K", "--repeats= 1", "--out", str(tmp_path)]
+    env = os.environ | {"OMPI_COMM_WORLD_SIZE": ""}
+    subprocess.run([tmp_path / "bundle/run", *flags], env=env, check=True, timeout=120)
+    assert set(parse(merge([tmp_path / "results.json"])).figures) == {
+        Case("all_reduce", "cpu", t, 2, 1, s * KIB) for t in TYPES for s in (4, 8, 16)
+    }
+
+
+def test_a_flag_may_be_cut_short_and_the_last_counts(tmp_path: Path) -> None:
+    flags = ["--size=1K", "--siz", "2K", "--type=float32", "--rep=1", "--js", f"{tmp_path}/a"]
+    subprocess.run([PROGRAMS[0], *flags], check=True, timeout=120)
+    expected = Case("all_reduce", "cpu", "float32", 2, 1, 2 * KIB)
+    assert set(parse(merge([tmp_path / "a"])).figures) == {expected}
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.name)

@@ -17,7 +17,12 @@ namespace {
 
 using Items = std::vector<std::string>;
 
-Items Split(const std::string& text) { return CLI::detail::split(text, ','); }
+// Without the spaces around each item.
+Items Split(const std::string& text) {
+  Items items = CLI::detail::split(text, ',');
+  for (std::string& item : items) CLI::detail::trim(item);
+  return items;
+}
 
 // Gives `set` the items of `initial`, and then those of the flag if it is there.
 CLI::Option* AddList(CLI::App& app, const std::string& name, const std::string& help,
@@ -54,7 +59,8 @@ void AddChoices(CLI::App& app, const std::string& name, const std::vector<T>& ch
   AddList(app, name, "", all, [choices, &chosen](const Items& items) {
     chosen.clear();
     for (const std::string& item : items) {
-      const auto found = std::ranges::find_if(choices, [&](T one) { return Name(one) == item; });
+      const auto found =
+          std::ranges::find_if(choices, [&](T one) { return Name(one) == ParseWord(item); });
       if (found == choices.end()) throw std::invalid_argument("unknown '" + item + "'; see --help");
       chosen.push_back(*found);
     }
@@ -86,10 +92,10 @@ Tuning ParseTuning(const std::string& text) {
     throw std::invalid_argument("--variant takes NAME:OPTION=VALUE,..., not '" + text + "'");
   }
   Tuning tuning;
-  tuning.name = "allfold_" + text.substr(0, colon);
+  tuning.name = "allfold_" + std::string(Trim(text.substr(0, colon)));
   for (const std::string& item : Split(text.substr(colon + 1))) {
     const size_t equals = item.find('=');
-    if (item == "staged") {
+    if (ParseWord(item) == "staged") {
       tuning.staged = true;
     } else if (equals == std::string::npos) {
       throw std::invalid_argument("--variant takes OPTION=VALUE, not '" + item + "'");
@@ -147,7 +153,9 @@ std::optional<Flags> ParseFlags(int argc, char** argv, bool gpu) {
   AddList(
       app, "--contenders",
       gpu ? "empty,copy,allfold,allfold_staged,allfold_unfused,vllm,trtllm,nccl" : "allfold,mpi",
-      "", [&](const Items& items) { flags.contenders = items; });
+      "", [&](const Items& items) {
+        for (const std::string& item : items) flags.contenders.push_back(ParseWord(item));
+      });
   app.add_option("--variant",
                  "NAME:OPTION=VALUE,... adds the contender allfold_NAME, with these options. "
                  "Repeatable. The item 'staged' captures its graphs outside a capture scope")

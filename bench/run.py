@@ -26,13 +26,19 @@ _MPIRUN = "--allow-run-as-root --use-hwthread-cpus --oversubscribe --bind-to non
 _SHARED_MEMORY = "--mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo"
 
 
+def _words(text: str) -> str:
+    """A list with commas, in lower case and without spaces."""
+    return "".join(text.lower().split())
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--out", type=Path, default=Path("bench-results"), help="the folder for the results")
-    add("--only", choices=["gpu", "cpu"], help="run one of the two suites")
-    add("--cpu-ranks", default="2,8" if len(os.sched_getaffinity(0)) >= 8 else "2", metavar="LIST")
-    add("--contenders", metavar="LIST", help="all that are there, by default")
+    add("--only", type=_words, choices=["gpu", "cpu"], help="run one of the two suites")
+    cpu_ranks = "2,8" if len(os.sched_getaffinity(0)) >= 8 else "2"
+    add("--cpu-ranks", type=_words, default=cpu_ranks, metavar="LIST")
+    add("--contenders", type=_words, metavar="LIST", help="all that are there, by default")
     add("--variant", action="append", default=[], metavar="NAME:OPTION=VALUE,...")
     for name in ("--sizes", "--types", "--repeats"):
         add(name, help="for both suites")
@@ -111,7 +117,7 @@ class _Runner:
         if self.flags.trace:
             trace = [f"--trace={self.flags.out / 'trace.json'}"]
             # CUPTI comes with the toolkit, and with PyTorch's wheels.
-            toolkit = Path(os.environ.get("CUDA_PATH", "/usr/local/cuda"))
+            toolkit = Path(os.environ.get("CUDA_PATH") or "/usr/local/cuda")
             folders = [toolkit / "lib64", toolkit / "lib", toolkit / "extras/CUPTI/lib64"]
             folders += Path(sysconfig.get_path("purelib")).glob("nvidia/cu*/lib")
             paths = [os.environ.get("LD_LIBRARY_PATH"), *map(str, folders)]
@@ -123,7 +129,7 @@ class _Runner:
         if nccl := unpacking.result():
             for protocol in self.flags.nccl_protocols.split(","):
                 command = [*program, f"--nccl={nccl.resolve()}", "--contenders=nccl", "--json"]
-                forced = {} if protocol == "auto" else {"NCCL_PROTO": protocol}
+                forced = {} if _words(protocol) == "auto" else {"NCCL_PROTO": protocol.strip()}
                 self.start(f"NCCL, protocol {protocol}", command, **forced)
         elif self.wants("nccl"):
             print("bench: NCCL: skipped, because there is no --nccl", flush=True)

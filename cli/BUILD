@@ -60,6 +60,7 @@ allfold_cc_library(
     deps = [
         ":pure",
         "//client:api",
+        "//core/bootstrap",
     ],
 )
 
@@ -98,6 +99,14 @@ allfold_cc_binary(
     deps = ["//capi:header"],
 )
 
+# In a folder of its own, which is on no program's search path.
+allfold_cc_binary(
+    name = "old_driver/libcuda.so.1",
+    testonly = True,
+    srcs = ["old_driver.c"],
+    linkshared = True,
+)
+
 script_test(
     name = "measure_test",
     size = "medium",
@@ -105,10 +114,12 @@ script_test(
     data = [
         ":allfold",
         ":libfaulty.so",
+        ":old_driver/libcuda.so.1",
     ],
     env = {
         "CLI": "$(rootpath :allfold)",
         "FAULTY_LIBRARY": "$(rootpath :libfaulty.so)",
+        "OLD_DRIVER": "$(rootpath :old_driver/libcuda.so.1)",
     },
 )
 

@@ -25,6 +25,13 @@ constexpr allfold_dtype kType = ALLFOLD_DTYPE_BFLOAT16;
 constexpr uint64_t kLargestCount = uint64_t{1} << 36;
 constexpr uint64_t kTrialBytes = 8192;
 
+// Prints the library's report, and returns whether it found no problem.
+bool CheckMachine() {
+  const std::string text = allfold_report_get_text(Make<client::Report>(allfold_report_new).get());
+  std::fputs(text.c_str(), stdout);
+  return ("\n" + text).find("\nProblem: ") == std::string::npos;
+}
+
 // Lists the options in the environment, and returns whether the library accepts them all.
 bool CheckVariables() {
   bool all_good = true;
@@ -34,16 +41,17 @@ bool CheckVariables() {
     if (!text.starts_with(kPrefix) || equals == std::string::npos) continue;
     const std::string variable = text.substr(0, equals);
     const std::string option = ParseWord(variable.substr(kPrefix.size()));
-    const std::string value = text.substr(equals + 1);
+    const std::string value(Trim(text.substr(equals + 1)));
     if (value.empty() || std::ranges::count(kOtherVariables, option) > 0) continue;
     try {
       NewConfig({{option, value}});
-      std::printf("Setting: %s=%s\n", variable.c_str(),
-                  option == "token" ? "(hidden)" : value.c_str());
+      std::printf("Setting: %s=%s\n", PlainText(variable).c_str(),
+                  option == "token" ? "(hidden)" : PlainText(value).c_str());
     } catch (const LibraryError& error) {
       // A name that is no option may be a slip, or some other tool's.
       const bool ignored = std::string_view(error.what()).starts_with("there is no option");
-      std::printf("%s: %s: %s\n", ignored ? "Ignored" : "Problem", variable.c_str(), error.what());
+      std::printf("%s: %s: %s\n", ignored ? "Ignored" : "Problem", PlainText(variable).c_str(),
+                  error.what());
       all_good = all_good && ignored;
     }
   }
@@ -99,8 +107,8 @@ int Examine(Rank& rank) {
 int Execute(const DoctorOptions& options) {
   PrepareCuda(options.ranks);
   if (!options.routes_only && IsFirstProcess()) {
-    std::fputs(allfold_report_get_text(Make<client::Report>(allfold_report_new).get()), stdout);
-    if (!CheckVariables()) return 1;
+    const bool machine_is_good = CheckMachine();
+    if (!CheckVariables() || !machine_is_good) return 1;
   }
   RankOptions ranks = options.ranks;
   ranks.arguments.emplace_back(kRoutesOnlyFlag);

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <climits>
 #include <cstdlib>
 #include <optional>
@@ -14,6 +13,7 @@
 
 #include "cli/process_group.h"
 #include "core/base/parse.h"
+#include "core/bootstrap/launcher.h"
 
 namespace allfold::cli {
 namespace {
@@ -25,48 +25,25 @@ std::vector<const char*>& AddedVariables() {
 }
 
 void AddVariable(const char* name, const char* value) {
-  if (std::getenv(name) != nullptr) return;
-  setenv(name, value, /*replace=*/0);
+  if (!ReadVariable(name).empty()) return;
+  setenv(name, value, /*replace=*/1);
   AddedVariables().push_back(name);
 }
 
-struct LauncherPlace {
-  long rank;
-  long world_size;
-};
-
-// Only decides whether there is a launcher. The library reads these again, and checks them.
-std::optional<LauncherPlace> FindLauncher() {
-  constexpr std::array<std::pair<const char*, const char*>, 4> kVariables = {{
-      {"ALLFOLD_RANK", "ALLFOLD_WORLD_SIZE"},
-      {"RANK", "WORLD_SIZE"},
-      {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-      {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
-  }};
-  for (const auto& [rank_name, size_name] : kVariables) {
-    const char* rank = std::getenv(rank_name);
-    const char* size = std::getenv(size_name);
-    if (rank != nullptr && size != nullptr) {
-      return LauncherPlace{std::strtol(rank, nullptr, 10), std::strtol(size, nullptr, 10)};
-    }
-  }
-  return std::nullopt;
-}
-
 bool JoinsLauncher(const RankOptions& options) {
-  const std::optional<LauncherPlace> place = FindLauncher();
+  const std::optional<bootstrap::LauncherPlace> place = bootstrap::FindLauncherPlace();
   if (!place) return false;
-  if (!options.threads && (!options.ranks || *options.ranks == place->world_size)) return true;
+  if (!options.threads && (!options.ranks || options.ranks == place->world_size)) return true;
   // A launcher's only task, such as an interactive shell under srun, may start ranks of its own.
-  if (place->world_size == 1) return false;
-  throw UsageError("a launcher has started " + std::to_string(place->world_size) +
+  // So may a process that has some of a launcher's variables, but no usable number of ranks.
+  if (place->world_size.value_or(1) == 1) return false;
+  throw UsageError("a launcher has started " + std::to_string(place->world_size.value_or(1)) +
                    " ranks, so leave out --ranks and --threads");
 }
 
 // The GPUs to use: none for the CPU.
 int CountGpus(DeviceChoice device) {
-  const char* variable = std::getenv("ALLFOLD_DEVICE");
-  if (variable != nullptr && ParseWord(variable) == "cpu") {
+  if (ParseWord(ReadVariable("ALLFOLD_DEVICE")) == "cpu") {
     if (device == DeviceChoice::kAuto) return 0;
     unsetenv("ALLFOLD_DEVICE");  // The flag wins.
   }
@@ -92,12 +69,12 @@ int Serve(Comm comm, ThreadTeam* team, const std::function<int(Rank&)>& body) {
   }
 }
 
-int RunThreads(int ranks, int gpus, const std::function<int(Rank&)>& body) {
+int RunThreads(int ranks, int gpus, int cpu, const std::function<int(Rank&)>& body) {
   const allfold_unique_id id = client::NewId();
   ThreadTeam team(ranks);
   std::vector<int> statuses(ranks);
   team.Run([&](int rank) {
-    const Config config = NewConfig({}, gpus == 0 ? ALLFOLD_DEVICE_CPU : rank % gpus);
+    const Config config = NewConfig({}, gpus == 0 ? cpu : rank % gpus);
     const auto has_failed = [](void* context) {
       return static_cast<const ThreadTeam*>(context)->failed();
     };
@@ -129,16 +106,20 @@ void PrepareCuda(const RankOptions& options) {
 }
 
 bool IsFirstProcess() {
-  const std::optional<LauncherPlace> place = FindLauncher();
-  return !place || place->rank == 0;
+  const std::optional<bootstrap::LauncherPlace> place = bootstrap::FindLauncherPlace();
+  return !place || place->rank.value_or(0) == 0;
 }
 
 int RunOnRanks(const RankOptions& options, std::FILE* notes,
                const std::function<int(Rank&)>& body) {
   PrepareCuda(options);
   const int gpus = CountGpus(options.device);
+  // Where nobody asked for the CPU the library chooses it, and warns of GPUs that it cannot use.
+  const bool asked =
+      options.device != DeviceChoice::kAuto || !ReadVariable("ALLFOLD_DEVICE").empty();
+  const int cpu = asked ? ALLFOLD_DEVICE_CPU : ALLFOLD_DEVICE_AUTO;
   if (JoinsLauncher(options)) {
-    const Config config = NewConfig({}, gpus == 0 ? ALLFOLD_DEVICE_CPU : ALLFOLD_DEVICE_AUTO);
+    const Config config = NewConfig({}, gpus == 0 ? cpu : ALLFOLD_DEVICE_AUTO);
     return Serve(Make<Comm>(allfold_comm_new_from_env, config.get()), nullptr, body);
   }
   const int ranks = options.ranks.value_or(std::max(gpus, 2));
@@ -150,7 +131,7 @@ int RunOnRanks(const RankOptions& options, std::FILE* notes,
     if (!threads)
       std::fputs("# Without MPS, processes take turns on a GPU: try --threads.\n", notes);
   }
-  if (threads) return RunThreads(ranks, gpus, body);
+  if (threads) return RunThreads(ranks, gpus, cpu, body);
   BecomeLauncher(ranks, options.arguments);
 }
 

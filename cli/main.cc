@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "cli/options.h"
+#include "core/base/parse.h"
 #include "core/base/standard_descriptors.h"
 
 namespace allfold::cli {
@@ -26,10 +27,10 @@ int main(int argc, char** argv) {
     if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return status;
     std::fputs("allfold: cannot write to standard output\n", stderr);
   } catch (const cli::UsageError& error) {
-    std::fprintf(stderr, "allfold: %s (see --help)\n", error.what());
+    std::fprintf(stderr, "allfold: %s (see --help)\n", allfold::PlainText(error.what()).c_str());
     return 2;
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "allfold: %s\n", error.what());
+    std::fprintf(stderr, "allfold: %s\n", allfold::PlainText(error.what()).c_str());
   }
   return 1;
 }

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,12 +12,13 @@ import pytest
 
 CLI = str(Path(os.environ["CLI"]).absolute())
 FAULTY_LIBRARY = str(Path(os.environ["FAULTY_LIBRARY"]).absolute())
+OLD_DRIVER = Path(os.environ["OLD_DRIVER"]).absolute()
 MODES = pytest.mark.parametrize("mode", ["", "--threads"], ids=["processes", "threads"])
 
 
 def allfold(line: str, **variables: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
-        [CLI, *(CLI if word == "allfold" else word for word in line.split())],
+        [CLI, *(CLI if word == "allfold" else word for word in shlex.split(line))],
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | variables,
         capture_output=True,
         text=True,
@@ -69,6 +71,53 @@ def test_long_flags_and_unchecked_rows() -> None:
     ]
 
 
+def test_flags_are_read_as_people_type_them() -> None:
+    line = "perf -b '8 KB' -e ' 16 kib ' -d ' BFloat16' -o MAX -n ' 1' --ranks '3 ' --device ' CPU'"
+    text = output(line, ALLFOLD_DEVICE="", ALLFOLD_TIMEOUT=" ", CUDA_MODULE_LOADING="")
+    assert "3 process ranks on cpu" in text
+    assert [[row[0], *row[2:4]] for row in table(text)] == [
+        [size, "bfloat16", "max"] for size in ("8192", "16384")
+    ]
+
+
+SLURM_STEP = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NUM_NODES=1"
+
+
+@pytest.mark.parametrize("command", ["perf -e 1K -n 1", "doctor", "tune -e 1K"])
+@pytest.mark.parametrize(
+    ("variables", "ranks"),
+    [
+        ("RANK= WORLD_SIZE= LOCAL_RANK=", 2),
+        ("RANK=' ' WORLD_SIZE=' ' ALLFOLD_RANK= ALLFOLD_WORLD_SIZE= ALLFOLD_ID=' '", 2),
+        ("OMPI_COMM_WORLD_RANK= OMPI_COMM_WORLD_SIZE= PMI_RANK= PMI_SIZE= PMIX_RANK=", 2),
+        ("RANK=0 WORLD_SIZE= SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=", 2),
+        ("RANK=' 0' WORLD_SIZE='1 '", 1),
+        ("PMI_RANK=0 PMI_SIZE=1", 1),
+        ("PMIX_RANK=0 ALLFOLD_WORLD_SIZE=1", 1),
+        (f"RANK= WORLD_SIZE= {SLURM_STEP}", 1),
+    ],
+)
+def test_a_launcher_counts_as_in_the_library(command: str, variables: str, ranks: int) -> None:
+    """Without a launcher the command starts two ranks, and under these it is the only one."""
+    pairs = dict(word.split("=") for word in shlex.split(variables))
+    assert f"{ranks} process rank" in output(command, **pairs)
+
+
+@pytest.mark.parametrize(
+    ("variables", "flags", "message"),
+    [
+        ("ALLFOLD_RANK=0", "", "ALLFOLD_WORLD_SIZE is not set"),
+        ("RANK=zero WORLD_SIZE=2", "", 'RANK is "zero"'),
+        ("PMIX_RANK=0", "", "ALLFOLD_WORLD_SIZE"),
+        (f"PMI_RANK=1 PMI_SIZE=3 {SLURM_STEP}", "--threads", "a launcher has started 3 ranks"),
+    ],
+)
+def test_a_launchers_problem_is_named(variables: str, flags: str, message: str) -> None:
+    result = allfold(f"perf -e 1K {flags}", **dict(word.split("=") for word in variables.split()))
+    assert result.returncode != 0
+    assert message in result.stderr
+
+
 def test_perf_is_one_rank_under_a_launcher() -> None:
     text = output("run -n 3 -- allfold perf -e 512 -n 1")
     assert "3 process ranks" in text
@@ -109,6 +158,7 @@ def test_one_ranks_error_ends_all_and_is_shown(mode: str) -> None:
         ("pref", 2, "pref"),
         ("perf --frobnicate", 2, "--frobnicate"),
         ("perf -b 8X", 2, "'8X' is not a size"),
+        ("perf -b '8\nX\x1b'", 2, r"'8\x0aX\x1b' is not a size"),
         ("perf -b 2M -e 1M", 2, "-b 2M is above -e 1M"),
         ("perf -f 1", 2, "--stepfactor"),
         ("perf -n 0", 2, "--iters"),

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <functional>
 #include <stdexcept>
-#include <utility>
 
 #include "cli/names.h"
 #include "core/base/parse.h"
@@ -34,12 +33,12 @@ CLI::Option* AddValue(CLI::App& app, const std::string& names, const std::string
 
 Setter Integer(auto& target, int min, int max = kMaxCount) {
   return [&target, min, max](const std::string& text) {
-    const uint64_t value = ParseInteger(text).value_or(UINT64_MAX);
-    if (std::cmp_less(value, min) || std::cmp_greater(value, max)) {
+    const std::optional<int> value = ParseInteger(text, min, max);
+    if (!value) {
       throw std::invalid_argument("'" + text + "' is not a whole number from " +
                                   std::to_string(min) + " to " + std::to_string(max));
     }
-    target = static_cast<int>(value);
+    target = *value;
   };
 }
 
@@ -48,10 +47,11 @@ void AddRankFlags(CLI::App& app, RankOptions& options) {
            Integer(options.ranks, 1, kMaxRanks));
   AddValue(app, "--device", "cpu|cuda", "Where the data is [cuda if there is a GPU]",
            [&options](const std::string& text) {
-             if (text != "cpu" && text != "cuda") {
+             const std::string word = ParseWord(text);
+             if (word != "cpu" && word != "cuda") {
                throw std::invalid_argument("'" + text + "' is neither cpu nor cuda");
              }
-             options.device = text == "cpu" ? DeviceChoice::kCpu : DeviceChoice::kCuda;
+             options.device = word == "cpu" ? DeviceChoice::kCpu : DeviceChoice::kCuda;
            });
   app.add_flag_callback(
       "--threads", [&options] { options.threads = true; }, "Start threads in place of processes");

@@ -18,7 +18,7 @@ constexpr uint64_t kKiB = 1024;
 constexpr uint64_t kMiB = 1024 * kKiB;
 
 TEST(Sizes, AreReadAsPeopleTypeThem) {
-  for (const char* text : {"8192", "8192B", "8K", "8k", "8KB", "8KiB", "8kib"}) {
+  for (const char* text : {"8192", "8192B", "8K", "8k", "8KB", "8KiB", "8kib", "8 KB", " 8k "}) {
     EXPECT_EQ(ParseSize(text), 8 * kKiB) << text;
   }
   EXPECT_EQ(ParseSize("1.5M"), 1536 * kKiB);

@@ -3,7 +3,8 @@
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <cstdlib>
+
+#include "core/base/parse.h"
 
 namespace allfold::bench {
 namespace {
@@ -29,9 +30,7 @@ void Operator(const void* input, void* sums, const int* count, void* /*type*/) {
 
 }  // namespace
 
-bool Mpi::Launched() {
-  return std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr;  // NOLINT(concurrency-mt-unsafe)
-}
+bool Mpi::Launched() { return !ReadVariable("OMPI_COMM_WORLD_SIZE").empty(); }
 
 // Open MPI's predefined handles are the addresses of its globals.
 Mpi::Mpi()

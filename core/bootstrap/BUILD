@@ -54,6 +54,10 @@ allfold_cc_library(
         "unique_id.h",
         "waiting.h",
     ],
+    visibility = [
+        "//cli:__pkg__",  # For launcher.h alone.
+        "//core:above_bootstrap",
+    ],
     deps = [
         ":channel",
         "//core/base",

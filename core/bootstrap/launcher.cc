@@ -251,10 +251,15 @@ constexpr std::array kLaunchers = {
     Launcher{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", {"SLURM_LOCALID"}, InStep, LocateSlurm},
 };
 
-const Launcher& FindLauncher() {
+const Launcher* InnermostLauncher() {
   for (const Launcher& launcher : kLaunchers) {
-    if (IsSet(launcher.rank) && (launcher.counts == nullptr || launcher.counts())) return launcher;
+    if (IsSet(launcher.rank) && (launcher.counts == nullptr || launcher.counts())) return &launcher;
   }
+  return nullptr;
+}
+
+const Launcher& FindLauncher() {
+  if (const Launcher* launcher = InnermostLauncher()) return *launcher;
   throw Error(ErrorCode::kInvalidArgument,
               "no launcher was found: start the ranks with allfold run, torchrun, mpirun, mpiexec "
               "or srun, or set ALLFOLD_RANK, ALLFOLD_WORLD_SIZE and ALLFOLD_ID (RANK counts only "
@@ -262,6 +267,13 @@ const Launcher& FindLauncher() {
 }
 
 }  // namespace
+
+std::optional<LauncherPlace> FindLauncherPlace() {
+  const Launcher* launcher = InnermostLauncher();
+  if (launcher == nullptr) return std::nullopt;
+  return LauncherPlace{ParseInteger(ReadVariable(launcher->rank), 0, INT32_MAX),
+                       ParseInteger(ReadVariable(launcher->world_size), 1, INT32_MAX)};
+}
 
 Launch ReadLaunch(uint16_t port) {
   const Launcher& launcher = FindLauncher();

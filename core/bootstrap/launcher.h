@@ -23,6 +23,15 @@ struct Launch {
 // other than 0 is used unless ALLFOLD_ADDRESS or the ID has one.
 Launch ReadLaunch(uint16_t port = 0);
 
+// Each is empty if its variable is missing or bad.
+struct LauncherPlace {
+  std::optional<int> rank;
+  std::optional<int> world_size;
+};
+
+// Empty exactly when ReadLaunch would find no launcher. The command asks before it starts ranks.
+std::optional<LauncherPlace> FindLauncherPlace();
+
 }  // namespace allfold::bootstrap
 
 #endif  // ALLFOLD_CORE_BOOTSTRAP_LAUNCHER_H_
