@@ -263,10 +263,13 @@ uint32_t allfold_version(void);
 /** The error's code. */
 allfold_error_code allfold_error_get_code(const allfold_error *error);
 
-/** The cause and the remedy, for people to read. The error owns the text. Empty for NULL. */
+/**
+ * The cause and the remedy, for people to read. The error owns the text, which is one line of
+ * valid UTF-8 with no control characters. Empty for NULL.
+ */
 const char *allfold_error_get_message(const allfold_error *error);
 
-/** The rank that caused the error, or `ALLFOLD_RANK_NONE`. */
+/** The rank that caused the error, or `ALLFOLD_RANK_NONE` where none is known to be at fault. */
 int32_t allfold_error_get_rank(const allfold_error *error);
 
 /** Releases an error. */
@@ -274,6 +277,24 @@ void allfold_error_free(allfold_error *error);
 
 /** The bytes in one element, or 0 for an unknown type. */
 size_t allfold_dtype_get_size(allfold_dtype dtype);
+
+/**
+ * A type for elements that allfold does not know, which is counted in bytes and serves calls that
+ * only move data. Ranks that give different types get a mismatch, except that in those calls
+ * `ALLFOLD_DTYPE_UINT8` matches any type of equal bytes. `name` is NumPy's type string where there
+ * is one, such as "<i2". The value is a digest, so about one pair of names in 30,000 passes as equal.
+ * It needs no release. For NULL it is a value that every call refuses.
+ */
+allfold_dtype allfold_dtype_opaque(const char *name);
+
+/**
+ * `dtype` with a digest of an array's `shape`, in place of any that it had. Every call takes it as
+ * it takes `dtype`, and two ranks that give one type with different shapes get a mismatch. A rank
+ * that gives no shape matches any. The digest is as for `allfold_dtype_opaque`. For an unknown
+ * `dtype`, or a NULL `shape` with dimensions, it is a value that every call refuses.
+ */
+allfold_dtype allfold_dtype_with_shape(allfold_dtype dtype, const uint64_t *shape,
+                                       size_t dimensions);
 
 /** A static name such as "cuda", or "unknown". */
 const char *allfold_backend_get_name(allfold_backend backend);
@@ -312,7 +333,7 @@ allfold_error *allfold_config_set_log_callback(allfold_config *config,
                                                allfold_log_callback callback, void *context);
 
 /**
- * Lets `callback` interrupt blocked calls, joining included; NULL undoes that. An interrupted
+ * Lets `callback` interrupt blocked calls, also those that join or queue behind another; NULL undoes that. An interrupted
  * call fails with `ALLFOLD_ERROR_CODE_ABORTED` and, unless it is `allfold_comm_wait`, aborts the
  * communicator. `context` must live as long as a log callback's.
  */
@@ -406,8 +427,8 @@ allfold_error *allfold_comm_translate_rank(const allfold_comm *comm, int32_t ran
  * aligned to their element, and overlap only as stated. On the CPU the call blocks. On a GPU it is
  * put on `stream` without waiting and can be captured in a CUDA graph; a failure then shows at a
  * later call, check or wait. A float output that a failure left incomplete is filled with NaN. The
- * library orders eager calls on different streams; the caller must order graph replays with each
- * other and with eager calls. A count of 0 is still a call that every rank makes. A call refused
+ * library orders a communicator's calls and graph replays, on any streams, as they were made and
+ * launched. A count of 0 is still a call that every rank makes. A call refused
  * for its arguments is not made, and the peers are not told: correct it or abort. Collective.
  */
 allfold_error *allfold_comm_all_reduce(allfold_comm *comm, const void *input, uint64_t count,

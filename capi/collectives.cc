@@ -19,8 +19,9 @@ static_assert(allfold::kReduceOpCount == ALLFOLD_OP_AVG + 1);
 static_assert(allfold::kBackendKindCount == ALLFOLD_BACKEND_NCCL + 1);
 static_assert(allfold::kAlgorithmCount == ALLFOLD_ALGORITHM_ORDERED + 1);
 
-allfold::DType ToDType(allfold_dtype dtype) {
-  return ToEnum<allfold::DType>("dtype", dtype, allfold::kDTypeCount);
+Shape Typed(Shape shape, allfold_dtype dtype) {
+  if (!SetType(dtype, shape)) allfold::capi::RefuseValue("dtype", dtype, allfold::kDTypeCount);
+  return shape;
 }
 
 // A collective on vectors. Those that lack an operator or a root pass 0 for it.
@@ -28,14 +29,15 @@ allfold_error* Run(allfold_comm* comm, Collective collective, const void* input,
                    allfold_dtype dtype, allfold_op op, int32_t root, uintptr_t stream,
                    void* output) {
   return Guard([&] {
-    Unwrap(comm).Run({.shape = {.collective = collective,
-                                .dtype = ToDType(dtype),
-                                .op = ToEnum<allfold::ReduceOp>("op", op, allfold::kReduceOpCount),
-                                .root = root,
-                                .count = count},
-                      .input = input,
-                      .output = output,
-                      .stream = stream});
+    Unwrap(comm).Run(
+        {.shape = Typed({.collective = collective,
+                         .op = ToEnum<allfold::ReduceOp>("op", op, allfold::kReduceOpCount),
+                         .root = root,
+                         .count = count},
+                        dtype),
+         .input = input,
+         .output = output,
+         .stream = stream});
   });
 }
 
@@ -76,8 +78,9 @@ allfold_error* allfold_comm_all_reduce_rms_norm(allfold_comm* comm, const void* 
                                                 void* residual_output) {
   return Guard([&] {
     Communicator& communicator = Unwrap(comm);
-    communicator.Run({.shape = MatrixShape(Collective::kAllReduceRmsNorm, ToDType(dtype), rows,
-                                           hidden_size, communicator.world_size()),
+    communicator.Run({.shape = Typed(MatrixShape(Collective::kAllReduceRmsNorm, {}, rows,
+                                                 hidden_size, communicator.world_size()),
+                                     dtype),
                       .input = input,
                       .output = output,
                       .residual = residual,
@@ -93,8 +96,9 @@ allfold_error* allfold_comm_alltoall_transpose(allfold_comm* comm, const void* i
                                                uintptr_t stream, void* output) {
   return Guard([&] {
     Communicator& communicator = Unwrap(comm);
-    communicator.Run({.shape = MatrixShape(Collective::kAllToAllTranspose, ToDType(dtype), rows,
-                                           columns, communicator.world_size()),
+    communicator.Run({.shape = Typed(MatrixShape(Collective::kAllToAllTranspose, {}, rows, columns,
+                                                 communicator.world_size()),
+                                     dtype),
                       .input = input,
                       .output = output,
                       .stream = stream});
@@ -104,9 +108,8 @@ allfold_error* allfold_comm_alltoall_transpose(allfold_comm* comm, const void* i
 allfold_error* allfold_comm_get_route(const allfold_comm* comm, allfold_collective collective,
                                       uint64_t count, allfold_dtype dtype, allfold_route* route) {
   return Guard([&] {
-    Shape shape = {
-        .collective = ToEnum<Collective>("collective", collective, allfold::kCollectives.size()),
-        .dtype = ToDType(dtype)};
+    Shape shape =
+        Typed({ToEnum<Collective>("collective", collective, allfold::kCollectives.size())}, dtype);
     if (shape.traits().input != allfold::Length::kNone) shape.count = count;
     const allfold::Route chosen = Unwrap(comm).GetRoute(shape);
     *NotNull(route, "route") = {static_cast<allfold_backend>(chosen.backend),

@@ -13,11 +13,24 @@ static_assert(allfold::kCpuDevice == ALLFOLD_DEVICE_CPU &&
 static_assert(static_cast<int>(allfold::LogLevel::kDebug) == ALLFOLD_LOG_LEVEL_DEBUG);
 static_assert(sizeof(allfold::bootstrap::UniqueId) == ALLFOLD_UNIQUE_ID_SIZE);
 
+// NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange)
+constexpr auto kNoType = static_cast<allfold_dtype>(-1);
+
 uint32_t allfold_version() { return ALLFOLD_VERSION; }
 
 size_t allfold_dtype_get_size(allfold_dtype dtype) {
-  const allfold::DTypeRow* const row = allfold::FindDType(dtype);
-  return row != nullptr ? row->size : 0;
+  allfold::Shape shape;
+  return allfold::SetType(dtype, shape) ? allfold::SizeOf(shape.dtype) : 0;
+}
+
+allfold_dtype allfold_dtype_opaque(const char* name) {
+  return name != nullptr ? static_cast<allfold_dtype>(allfold::OpaqueType(name)) : kNoType;
+}
+
+allfold_dtype allfold_dtype_with_shape(allfold_dtype dtype, const uint64_t* shape,
+                                       size_t dimensions) {
+  if (shape == nullptr && dimensions != 0) return kNoType;
+  return static_cast<allfold_dtype>(allfold::WithDimensions(dtype, {shape, dimensions}));
 }
 
 const char* allfold_backend_get_name(allfold_backend backend) {

@@ -35,6 +35,26 @@ Comm Group(allfold_comm* parent, const std::vector<int32_t>& ranks) {
   return Comm(group);
 }
 
+TEST(Handles, DerivedTypes) {
+  const std::array<uint64_t, 2> shape = {2, 3};
+  const allfold_dtype opaque = allfold_dtype_opaque("<i2");
+  const allfold_dtype shaped = allfold_dtype_with_shape(ALLFOLD_DTYPE_FLOAT32, shape.data(), 2);
+  EXPECT_EQ(allfold_dtype_get_size(opaque), 1U);
+  EXPECT_EQ(allfold_dtype_get_size(shaped), 4U);
+  EXPECT_EQ(allfold_dtype_with_shape(shaped, shape.data(), 1),
+            allfold_dtype_with_shape(ALLFOLD_DTYPE_FLOAT32, shape.data(), 1));
+  OnRanks(1, [&](allfold_comm* comm, int /*rank*/) {
+    std::array<float, 6> data{};
+    const auto reduce = [&](allfold_dtype dtype) {
+      return allfold_comm_all_reduce(comm, data.data(), 6, dtype, ALLFOLD_OP_SUM, 0, data.data());
+    };
+    EXPECT_TRUE(Ok(reduce(shaped)));
+    EXPECT_TRUE(Refused(reduce(opaque), "opaque"));
+    EXPECT_TRUE(Refused(reduce(allfold_dtype_opaque(nullptr)), "dtype"));
+    EXPECT_TRUE(Refused(reduce(allfold_dtype_with_shape(shaped, nullptr, 1)), "dtype"));
+  });
+}
+
 TEST(Handles, NullIsRefusedOrHasANeutralAnswer) {
   for (auto* function : {allfold_comm_shutdown, allfold_comm_restart, allfold_comm_shutdown_groups,
                          allfold_comm_restart_groups, allfold_comm_begin_capture_scope,

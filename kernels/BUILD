@@ -2,7 +2,10 @@ load("//bazel:cc.bzl", "allfold_cc_library")
 
 allfold_cc_library(
     name = "types",
-    hdrs = ["types.h"],
+    hdrs = [
+        "signature.h",
+        "types.h",
+    ],
     visibility = [
         "//core:__subpackages__",
         "//kernels:__subpackages__",

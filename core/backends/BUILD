@@ -22,6 +22,7 @@ allfold_cc_library(
         "//core/backends/nccl",
         "//core/backends/nccl:library",
         "//core/config:agreement",
+        "//core/device",
     ],
 )
 

@@ -3,12 +3,14 @@
 #ifndef ALLFOLD_CORE_BACKENDS_BACKEND_H_
 #define ALLFOLD_CORE_BACKENDS_BACKEND_H_
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "core/base/health.h"
 #include "core/bootstrap/channel.h"
-#include "core/call/call.h"
+#include "core/call/signature.h"
 #include "core/config/settings.h"
 #include "core/routing/topology.h"
 
@@ -44,7 +46,7 @@ class Backend {
   virtual ~Backend() = default;
 
   // Acquires the workspace. Collective. Throws kUnsupported, on every rank alike and leaving the
-  // channel healthy, if this back end cannot serve these ranks.
+  // channel healthy, if this back end cannot serve these ranks. NCCL's does so with any error.
   virtual void Start() = 0;
 
   // Waits for this rank's work, then releases what Start and the registrar acquired. Collective.
@@ -57,9 +59,16 @@ class Backend {
   // no longer exist. Called before an eager call whose stream differs from the previous one's.
   virtual void OrderBefore(uintptr_t /*stream*/) {}
 
-  // Moves a failure of asynchronous work into Health. Thread-safe and cheap, and also called on
-  // the control plane's thread, where no device is current, and while stopped.
+  // A stream for small work of the library's own, on a back end that takes streams.
+  virtual uintptr_t own_stream() const { return 0; }
+
+  // Moves a failure of asynchronous work into Health. Thread-safe and cheap, and also called while
+  // stopped.
   virtual void Poll() {}
+
+  // The same on the control plane's thread, where no device is current. Returns when it wants to be
+  // called again, or nothing if it never does.
+  virtual std::optional<std::chrono::milliseconds> Tick() { return std::nullopt; }
 
   // Whether a graph was replayed while stopped, since the last time of asking. Thread-safe.
   virtual bool TakeStoppedReplay() { return false; }

@@ -11,24 +11,10 @@
 #include "core/backends/nccl/backend.h"
 #include "core/base/log.h"
 #include "core/config/agreement.h"
+#include "core/device/devices.h"
 
 namespace allfold {
 namespace {
-
-// Why the back end cannot serve these ranks, or nothing once it has started.
-std::optional<std::string> TryStart(BackendKind kind, const BackendContext& context,
-                                    const Providers& providers, StartedBackends& started) {
-  std::unique_ptr<Backend> backend;  // Outlives the handler, so that peers hear the cause first.
-  try {
-    backend = providers.make_backend(kind, context);
-    backend->Start();
-  } catch (const Error& error) {
-    if (error.code() == ErrorCode::kUnsupported && !context.health.failed()) return error.what();
-    throw Error(context.health.Fail(Blame(context.channel.rank(), error)));
-  }
-  started.Add(kind, std::move(backend));
-  return std::nullopt;
-}
 
 // Why NCCL cannot serve, as far as that shows without starting it.
 std::optional<std::string> FindNcclObstacle(const BackendContext& context, Topology& topology,
@@ -65,24 +51,55 @@ std::optional<std::string> FindNcclObstacle(const BackendContext& context, Topol
   return std::nullopt;
 }
 
+// A GPU that is only hidden by CUDA_VISIBLE_DEVICES can still be reached, so this is a hint, for
+// when starting has failed. Each rank has its own.
+std::string HiddenGpuHint(const Topology& topology, const Providers& providers) {
+  const std::vector<Identity> visible = providers.visible_gpus();
+  for (size_t rank = 0; rank < topology.ranks.size(); ++rank) {
+    if (std::ranges::count(visible, topology.ranks[rank].gpu) != 0) continue;
+    return "; the GPU of rank " + std::to_string(rank) +
+           " is hidden from its peers, as by srun --gpus-per-task or a container for each rank: "
+           "let "
+           "every rank see all of the job's GPUs, as with --gpus-per-node";
+  }
+  return "";
+}
+
 struct Candidate {
   BackendKind kind;
   std::unique_ptr<Backend> (*make)(const BackendContext&);
   decltype(&FindNcclObstacle) find_obstacle;  // Null where only starting tells.
+  decltype(&HiddenGpuHint) find_hint;
   bool Situation::* works;
-  LogLevel level;  // Of the line that says why it cannot serve.
+  bool fails_together;  // Whether every error of its start is one that all ranks get.
   const char* route;
 };
 
-// In the order of starting. Whether routing needs one may depend on how the earlier ones fared.
+// In the order of starting. Whether routing needs one may depend on how the others fared.
 constexpr std::array<Candidate, kBackendKindCount> kCandidates = {{
-    {BackendKind::kHost, host::MakeBackend, nullptr, &Situation::native_works, LogLevel::kWarn,
+    {BackendKind::kHost, host::MakeBackend, nullptr, nullptr, &Situation::native_works, false,
      "native"},
-    {BackendKind::kCuda, cuda::MakeBackend, nullptr, &Situation::native_works, LogLevel::kWarn,
+    {BackendKind::kCuda, cuda::MakeBackend, nullptr, HiddenGpuHint, &Situation::native_works, false,
      "native"},
-    {BackendKind::kNccl, nccl::MakeBackend, FindNcclObstacle, &Situation::nccl_works,
-     LogLevel::kInfo, "NCCL"},
+    {BackendKind::kNccl, nccl::MakeBackend, FindNcclObstacle, nullptr, &Situation::nccl_works, true,
+     "NCCL"},
 }};
+
+// Why the back end cannot serve these ranks, or nothing once it has started.
+std::optional<Error> TryStart(const Candidate& candidate, const BackendContext& context,
+                              const Providers& providers, StartedBackends& started) {
+  std::unique_ptr<Backend> backend;  // Outlives the handler, so that peers hear the cause first.
+  try {
+    backend = providers.make_backend(candidate.kind, context);
+    backend->Start();
+  } catch (const Error& error) {
+    const bool shared = candidate.fails_together || error.code() == ErrorCode::kUnsupported;
+    if (shared && !context.health.failed()) return error;
+    throw Error(context.health.Fail(Blame(context.channel.rank(), error)));
+  }
+  started.Add(candidate.kind, std::move(backend));
+  return std::nullopt;
+}
 
 }  // namespace
 
@@ -93,6 +110,12 @@ void StartedBackends::Add(BackendKind kind, std::unique_ptr<Backend> backend) {
 
 void StartedBackends::Release() {
   while (!newest_first_.empty()) newest_first_.erase(newest_first_.begin());
+}
+
+std::vector<Identity> VisibleGpus() {
+  std::vector<Identity> gpus(device::Count());
+  for (size_t i = 0; i < gpus.size(); ++i) gpus[i] = device::Describe(static_cast<int>(i)).uuid;
+  return gpus;
 }
 
 std::unique_ptr<Backend> MakeBackend(BackendKind kind, const BackendContext& context) {
@@ -109,20 +132,30 @@ StartedBackends StartBackends(const BackendContext& context, Topology& topology,
       {"NCCL", "the option backend is native; set it to auto"}};
   if (const char* obstacle = NativeObstacle(settings, situation)) problems["native"] = obstacle;
 
-  for (const Candidate& candidate : kCandidates) {
-    if (!Uses(candidate.kind, settings, situation)) continue;
+  const auto is_missing = [&](const Candidate& candidate) {
+    return !started.Has(candidate.kind) && Uses(candidate.kind, settings, situation);
+  };
+  std::optional<Error> failure;  // Of the latest start.
+  for (const Candidate* next = nullptr;
+       (next = std::ranges::find_if(kCandidates, is_missing)) != kCandidates.end();) {
     std::optional<std::string> problem;
-    if (candidate.find_obstacle != nullptr)
-      problem = candidate.find_obstacle(context, topology, providers);
-    if (!problem) problem = TryStart(candidate.kind, context, providers, started);
+    if (next->find_obstacle != nullptr) problem = next->find_obstacle(context, topology, providers);
+    // That NCCL is not there is usual. That something is there and does not work is not.
+    const LogLevel level =
+        problem && !situation.peer_access_disabled ? LogLevel::kInfo : LogLevel::kWarn;
+    failure = problem ? std::nullopt : TryStart(*next, context, providers, started);
+    if (failure)
+      problem = failure->what() +
+                (next->find_hint != nullptr ? next->find_hint(topology, providers) : "");
     if (!problem) continue;
-    situation.*candidate.works = false;
-    problems[candidate.route] = *problem;
-    Log(settings, context.channel.rank(), candidate.level,
-        std::string("no ") + candidate.route + " route: " + *problem);
+    situation.*next->works = false;
+    problems[next->route] = *problem;
+    Log(settings, context.channel.rank(), level,
+        std::string("no ") + next->route + " route: " + *problem);
   }
 
   if (started.size() != 0) return started;
+  if (failure && failure->code() != ErrorCode::kUnsupported) throw Error(*failure);
   if (!situation.on_gpu) {
     throw Error(
         ErrorCode::kUnsupported,

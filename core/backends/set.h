@@ -22,6 +22,7 @@ class StartedBackends {
 
   void Add(BackendKind kind, std::unique_ptr<Backend> backend);
   size_t size() const { return newest_first_.size(); }
+  bool Has(BackendKind kind) const { return by_kind_[static_cast<size_t>(kind)] != nullptr; }
   Backend& Of(BackendKind kind) const { return *by_kind_[static_cast<size_t>(kind)]; }
 
   // In the reverse of the order in which they started. NCCL, which may refuse to stop, comes first.
@@ -39,6 +40,7 @@ class StartedBackends {
 };
 
 std::unique_ptr<Backend> MakeBackend(BackendKind kind, const BackendContext& context);
+std::vector<Identity> VisibleGpus();
 
 // Tests have stand-ins for these.
 struct Providers {
@@ -47,10 +49,12 @@ struct Providers {
   std::function<nccl::Library(const std::string&)> find_nccl = [](const std::string& setting) {
     return nccl::Probe(setting);
   };
+  std::function<std::vector<Identity>()> visible_gpus = VisibleGpus;
 };
 
-// Collective. Fills in NCCL's versions in `topology`, which is the context's. Throws kUnsupported,
-// on every rank alike, if no back end can serve; any other failure also fails Health.
+// Collective. Fills in NCCL's versions in `topology`, which is the context's. If no back end
+// can serve, every rank throws: kUnsupported, or the error with which NCCL failed to start. Any
+// other failure also fails Health.
 StartedBackends StartBackends(const BackendContext& context, Topology& topology,
                               const Providers& providers = {});
 

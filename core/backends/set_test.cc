@@ -22,6 +22,9 @@ struct Site {
   int second_nccl = 22803;
   bool peer_access = true;
   bool second_has_memory = true;
+  bool nccl_starts = true;
+  int second_disables_peer_access = 0;
+  bool second_gpu_is_visible = true;
 };
 
 class FakeBackend : public Backend {
@@ -35,6 +38,8 @@ class FakeBackend : public Backend {
     channel_.Barrier("starting");
     if (kind_ == BackendKind::kCuda && !site_.peer_access)
       throw Error(ErrorCode::kUnsupported, "no link");
+    if (kind_ == BackendKind::kNccl && !site_.nccl_starts)
+      throw Error(ErrorCode::kNccl, "no interface");
   }
   void Stop() override {}
   void Run(const Call&, Algorithm) override {}
@@ -55,16 +60,21 @@ std::string StartAt(const Site& site, bootstrap::TestRank& self) {
   Topology topology = {.ranks = {{},
                                  {.machine = {site.second_machine},
                                   .gpu = {site.second_gpu},
-                                  .nccl_host = {site.second_nccl_host}}}};
-  const Providers providers = {[&](BackendKind kind, const BackendContext& context) {
-                                 return std::make_unique<FakeBackend>(kind, site, context.channel);
-                               },
-                               [&](const std::string&) {
-                                 return nccl::Library{
-                                     .version = self.rank == 1 ? site.second_nccl : 22803,
-                                     .path = "",
-                                     .problem = "install it"};
-                               }};
+                                  .nccl_host = {site.second_nccl_host},
+                                  .peer_access_disabled = site.second_disables_peer_access}}};
+  const Providers providers = {
+      [&](BackendKind kind, const BackendContext& context) {
+        return std::make_unique<FakeBackend>(kind, site, context.channel);
+      },
+      [&](const std::string&) {
+        return nccl::Library{.version = self.rank == 1 ? site.second_nccl : 22803,
+                             .path = "",
+                             .problem = "install it"};
+      },
+      [&] {
+        return std::vector<Identity>{{},
+                                     {site.second_gpu_is_visible ? site.second_gpu : uint8_t{0}}};
+      }};
   const StartedBackends started =
       StartBackends({settings, topology, *self.channel, self.health}, topology, providers);
   std::string names;
@@ -102,6 +112,22 @@ TEST(Startup, LargeCallsStayNativeWhereNcclCannotServe) {
   ExpectBackends({.second_nccl = 0}, "cuda;cuda;");
   ExpectBackends({.second_nccl = 22705}, "cuda;cuda;");
   ExpectBackends({.second_gpu = 0}, "cuda;cuda;");
+  ExpectBackends({.nccl_starts = false}, "cuda;cuda;");
+}
+
+TEST(Startup, DisabledPeerAccessIsAvoidedWhereNcclCanTakeOver) {
+  ExpectBackends({.second_disables_peer_access = 1}, "nccl;nccl;");
+  ExpectBackends({.second_nccl = 0, .second_disables_peer_access = 1}, "cuda;cuda;");
+  ExpectBackends({.nccl_starts = false, .second_disables_peer_access = 1}, "cuda;cuda;");
+  ExpectBackends({.backend = BackendChoice::kNative, .second_disables_peer_access = 1},
+                 "cuda;cuda;");
+}
+
+TEST(Startup, AHiddenGpuIsTriedAndNamedIfThatFails) {
+  ExpectBackends({.second_gpu_is_visible = false}, "cuda;nccl;");
+  ExpectBackends({.peer_access = false, .second_gpu_is_visible = false}, "nccl;nccl;");
+  ExpectFailure({.second_nccl = 0, .peer_access = false, .second_gpu_is_visible = false},
+                "the GPU of rank 1 is hidden from its peers, as by srun --gpus-per-task");
 }
 
 TEST(Startup, EveryRankLearnsWhyNothingCanServe) {
@@ -112,6 +138,7 @@ TEST(Startup, EveryRankLearnsWhyNothingCanServe) {
   ExpectFailure({.backend = BackendChoice::kNccl, .second_gpu = 0}, "ranks 0 and 1 share a GPU");
   ExpectFailure({.backend = BackendChoice::kNative, .peer_access = false},
                 "(no link), but the option backend is native");
+  ExpectFailure({.second_machine = 1, .nccl_starts = false}, "no interface", ErrorCode::kNccl);
   ExpectFailure({.second_has_memory = false}, "rank 1: full", ErrorCode::kOutOfMemory);
 }
 

@@ -5,7 +5,12 @@
 #include <cstdio>
 #include <system_error>
 
+#include "core/base/parse.h"
+
 namespace allfold {
+
+Error::Error(ErrorCode code, const std::string& message, int rank)
+    : std::runtime_error(PlainText(message, SIZE_MAX)), code_(code), rank_(rank) {}
 
 Error SystemError(const std::string& doing, int error_number) {
   return {error_number == ENOMEM ? ErrorCode::kOutOfMemory : ErrorCode::kSystem,

@@ -30,11 +30,10 @@ enum class ErrorCode : uint8_t {
 inline constexpr int kNoRank = -1;
 
 // The message names the cause, the rank and the remedy. It may be shown on any rank, so it calls
-// ranks by number and never "this rank".
+// ranks by number and never "this rank". Whatever it quotes, it is kept as PlainText.
 class Error : public std::runtime_error {
  public:
-  Error(ErrorCode code, const std::string& message, int rank = kNoRank)
-      : std::runtime_error(message), code_(code), rank_(rank) {}
+  Error(ErrorCode code, const std::string& message, int rank = kNoRank);
 
   ErrorCode code() const { return code_; }
   int rank() const { return rank_; }

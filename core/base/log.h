@@ -6,6 +6,7 @@
 #include <functional>
 #include <string>
 
+#include "core/base/parse.h"
 #include "core/base/standard_error.h"
 
 namespace allfold {
@@ -19,7 +20,7 @@ struct LogSettings {
 
 inline void Log(const LogSettings& settings, int rank, LogLevel level, const std::string& message) {
   if (level > settings.log) return;
-  const std::string line = "rank " + std::to_string(rank) + ": " + message;
+  const std::string line = "rank " + std::to_string(rank) + ": " + PlainText(message, SIZE_MAX);
   if (settings.log_sink) {
     settings.log_sink(level, line.c_str());
   } else {

@@ -13,6 +13,14 @@
 
 namespace allfold {
 
+// How often a thread that has nothing to do looks for graph replays that have stalled. The host is
+// not told of a replay, so it must look, and a timeout is noticed up to this much late.
+inline std::chrono::milliseconds IdlePeriod(std::chrono::nanoseconds timeout) {
+  using std::chrono::milliseconds;
+  return std::clamp(std::chrono::ceil<milliseconds>(timeout / 4), milliseconds(20),
+                    milliseconds(2000));
+}
+
 class Stopwatch {
  public:
   // Starts at once. `period` is the longest that the wait means to sleep between two readings.

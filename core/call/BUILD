@@ -6,12 +6,13 @@ allfold_cc_library(
     name = "call",
     srcs = [
         "arguments.cc",
-        "call.cc",
+        "signature.cc",
     ],
     hdrs = [
         "arguments.h",
         "call.h",
         "collective.h",
+        "signature.h",
     ],
     deps = [
         "//core/base",
@@ -20,9 +21,12 @@ allfold_cc_library(
 )
 
 allfold_cc_test(
-    name = "arguments_test",
+    name = "call_test",
     size = "small",
-    srcs = ["arguments_test.cc"],
+    srcs = [
+        "arguments_test.cc",
+        "signature_test.cc",
+    ],
     copts = UNOPTIMISED,
     deps = [
         ":call",

@@ -85,6 +85,9 @@ void CheckShape(const Shape& shape, int world_size) {
     Refuse("count " + std::to_string(shape.count) +
            " overflows the largest buffer, which is below 2^48 bytes");
   }
+  if (traits.reduces && shape.opaque_type != 0) {
+    Refuse(std::string(traits.name) + " cannot take an opaque dtype, which can only be moved");
+  }
   CheckRank("root", shape.root, world_size);
   if (traits.epilogue == Epilogue::kRmsNorm && !Is<kActivation>(shape.dtype)) {
     Refuse("the fused norm's dtype must be float16, bfloat16 or float32");

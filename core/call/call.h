@@ -3,9 +3,8 @@
 #define ALLFOLD_CORE_CALL_CALL_H_
 
 #include <cstdint>
-#include <string>
+#include <optional>
 
-#include "core/base/error.h"
 #include "core/call/collective.h"
 #include "kernels/types.h"
 
@@ -21,8 +20,10 @@ struct Shape {
   DType dtype = DType::kUint8;
   ReduceOp op = ReduceOp::kSum;
   int root = 0;
-  uint64_t count = 0;    // As in the C API, or rows * columns. Below 2^48 bytes in all.
-  uint64_t columns = 0;  // Or the hidden size.
+  uint64_t count = 0;        // As in the C API, or rows * columns. Below 2^48 bytes in all.
+  uint64_t columns = 0;      // Or the hidden size.
+  uint16_t opaque_type = 0;  // A digest of its name, if it has one. The dtype is then uint8.
+  uint16_t dimensions = 0;   // A digest of the array's shape, if the caller gave one.
 
   const Traits& traits() const { return TraitsOf(collective); }
 };
@@ -38,7 +39,8 @@ struct Call {
   void* residual_output = nullptr;
   float epsilon = 0;
   uintptr_t stream = 0;
-  bool captured = false;  // Whether the stream is being captured into a graph.
+  bool captured = false;                // Whether the stream is being captured into a graph.
+  std::optional<uint64_t> stream_id{};  // Of an eager call on a GPU; see device::StreamId.
 };
 
 inline uint64_t BytesOf(Length length, const Shape& shape, int world_size) {
@@ -61,20 +63,6 @@ inline uint64_t RowBytes(const Shape& shape, int world_size) {
   return shape.traits().has_rows ? shape.columns * SizeOf(shape.dtype)
                                  : PartBytes(shape, world_size);
 }
-
-// A shape in two words of 56 bits, which travel with each call.
-struct Signature {
-  uint64_t kind = 0;
-  uint64_t count = 0;
-
-  bool operator==(const Signature&) const = default;
-};
-Signature Sign(const Shape& shape);
-
-// Such as "all_reduce(8 x float32, sum)".
-std::string Describe(const Signature& signature);
-
-Error MismatchError(int rank, const Signature& own, int peer, const Signature& peers);
 
 }  // namespace allfold
 

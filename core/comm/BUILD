@@ -10,6 +10,7 @@ allfold_cc_library(
         "lineage.cc",
         "registrations.cc",
         "residence.cc",
+        "stream_order.cc",
     ],
     hdrs = [
         "communicator.h",
@@ -35,5 +36,6 @@ allfold_cc_library(
         "//core/backends/nccl:library",
         "//core/bootstrap",
         "//core/device",
+        "//core/routing:placement",
     ],
 )

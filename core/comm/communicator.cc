@@ -38,10 +38,29 @@ void Pause(Clock::duration waited) {
 
 }  // namespace
 
+Communicator::Pointer Communicator::Make(Options::Resolved resolved, bool by_launcher) {
+  return {new Communicator(std::move(resolved), by_launcher), [](Communicator* unused) {
+            if (!unused->lifecycle_.inherited()) delete unused;
+          }};
+}
+
+Communicator::Turn Communicator::AwaitTurn() {
+  lifecycle_.CheckProcess();
+  Turn turn(mutex_, std::try_to_lock);
+  const auto& interrupted = lifecycle_.settings().interrupted;
+  while (!turn && !turn.try_lock_for(kInterruptPeriod)) {
+    if (!interrupted || !interrupted()) continue;
+    // The peers will make this call, and this rank never will.
+    lifecycle_.health().Fail(InterruptedError(rank()));
+    throw InterruptedError(rank());
+  }
+  return turn;
+}
+
 Communicator::Pointer Communicator::Join(const Options& options, bool by_launcher,
                                          const Connect& connect) {
   const TraceRange range("join");
-  Pointer joined(new Communicator(options.Resolve(nullptr), by_launcher));
+  Pointer joined = Make(options.Resolve(nullptr), by_launcher);
   Lifecycle& lifecycle = joined->lifecycle_;
   std::unique_ptr<bootstrap::Channel> channel;
   try {
@@ -55,19 +74,26 @@ Communicator::Pointer Communicator::Join(const Options& options, bool by_launche
 }
 
 Communicator::Pointer Communicator::NewChild(const Options& options) const {
-  return Pointer(new Communicator(options.Resolve(&lifecycle_.settings()), false));
+  return Make(options.Resolve(&lifecycle_.settings()), false);
 }
 
 Communicator::Pointer Communicator::NewGroup(const int32_t* ranks, size_t count,
                                              const Options& options) {
   const TraceRange range("new_group");
-  const std::scoped_lock lock(mutex_);
+  const Turn turn = AwaitTurn();
   Check();
   const std::vector<int> members = AgreeOnMembers(lifecycle_.channel(), ranks, count);
   Pointer group = NewChild(options);
   group->lineage_ = lineage_.NextGroup(members);
   auto channel = lifecycle_.channel().Split(members, group->lifecycle_.channel_options());
   if (!channel) return nullptr;
+  // The group is not the caller's yet, so an abort can reach its start only through the parent.
+  const Health::Subscription abort(lifecycle_.health(), [&](const Error& cause) {
+    if (cause.code() != ErrorCode::kAborted || cause.rank() != rank()) return;
+    const auto member = static_cast<int>(std::ranges::find(members, rank()) - members.begin());
+    group->lifecycle_.health().Fail(
+        {cause.code(), std::string("in the parent, ") + cause.what(), member});
+  });
   group->lifecycle_.Start(std::move(channel), lifecycle_.topology().ranks_per_gpu);
   group->lineage_.Enroll(group);
   return group;
@@ -75,12 +101,13 @@ Communicator::Pointer Communicator::NewGroup(const int32_t* ranks, size_t count,
 
 Communicator::Pointer Communicator::NewFromSurvivors(const Options& options) {
   const TraceRange range("new_from_survivors");
+  lifecycle_.CheckProcess();
   lifecycle_.Poll();
   if (!lifecycle_.health().failed()) {
     throw Error(ErrorCode::kInvalidState,
                 "the communicator has not failed; abort it first, or make a group of it");
   }
-  const std::scoped_lock lock(mutex_);
+  const Turn turn = AwaitTurn();
   Pointer successor = NewChild(options);
   auto [channel, members] = lifecycle_.channel().Regroup(successor->lifecycle_.channel_options());
   successor->lineage_ = lineage_.NextSuccessor(members);
@@ -100,7 +127,7 @@ void Communicator::Run(Call call) {
   const uint64_t bytes = InputBytes(call.shape, world_size());
   const TraceRange range(CollectiveName(call.shape.collective), bytes);
 
-  const std::scoped_lock lock(mutex_);
+  const Turn turn = AwaitTurn();
   lifecycle_.CheckRunning();
   if (settings.log == LogLevel::kDebug) {
     Log(settings, rank(), LogLevel::kDebug,
@@ -175,6 +202,7 @@ Route Communicator::GetRoute(const Shape& shape) const {
 }
 
 uint64_t Communicator::DirectCalls() const {
+  lifecycle_.CheckProcess();
   uint64_t calls = 0;
   lifecycle_.backends().ForEach([&](Backend& backend) {
     if (Registrar* registrar = backend.registrar()) calls += registrar->DirectCalls();
@@ -184,7 +212,7 @@ uint64_t Communicator::DirectCalls() const {
 
 void Communicator::SetShutDown(bool shut_down) {
   const TraceRange range(shut_down ? "shutdown" : "restart");
-  const std::scoped_lock lock(mutex_);
+  const Turn turn = AwaitTurn();
   Check();
   if (lifecycle_.shut_down() == shut_down) return;
   registrations_.CheckNoScope("a shutdown");
@@ -197,7 +225,7 @@ void Communicator::SetShutDown(bool shut_down) {
 // All ranks take their groups in the order of the names. The first unfinished group in that order
 // then has all its members' attention, so groups that overlap cannot deadlock.
 void Communicator::SetGroupsShutDown(bool shut_down) {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn = AwaitTurn();
   Check();
   const std::vector<Lineage::Descendant> groups = lineage_.Descendants();
   std::string own = " ";

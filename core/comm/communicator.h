@@ -60,27 +60,32 @@ class Communicator {
   // Calls a method of Registrations, in its turn.
   template <typename... Arguments>
   void Change(void (Registrations::*method)(Arguments...), Arguments... arguments) {
-    const std::scoped_lock lock(mutex_);
+    const Turn turn = AwaitTurn();
     (registrations_.*method)(arguments...);
   }
 
  private:
+  using Turn = std::unique_lock<std::timed_mutex>;
+
   Communicator(Options::Resolved resolved, bool by_launcher)
       : lifecycle_(std::move(resolved), by_launcher), residence_(device()) {}
+  static Pointer Make(Options::Resolved resolved, bool by_launcher);
+  // Queues behind another thread's call, which an interrupt ends as it ends any wait.
+  Turn AwaitTurn();
   Pointer NewChild(const Options& options) const;
   void RunOnGpu(Call& call, const Route& route, const Extents& extents);
   bool IsIdle(uintptr_t stream) const;
 
   Lifecycle lifecycle_;
   const ResidenceCheck residence_;
-  std::mutex mutex_;
+  std::timed_mutex mutex_;
 
   // Written under the mutex, and read without.
   Lineage lineage_;
   std::array<std::array<Counter, kAlgorithmCount>, kBackendKindCount> counters_;
 
   // Guarded by the mutex.
-  StreamOrder stream_order_;
+  StreamOrder stream_order_{lifecycle_.settings().order_graphs};
   Registrations registrations_{lifecycle_};
 };
 

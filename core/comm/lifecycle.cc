@@ -40,7 +40,10 @@ Lifecycle::Lifecycle(Options::Resolved resolved, bool by_launcher)
   ReserveStandardDescriptors();
   if (problem_) return;
   try {
-    if (settings_.device == kAutoDevice) settings_.device = ChooseDevice(by_launcher);
+    if (settings_.device == kAutoDevice) {
+      settings_.device = ChooseDevice(by_launcher);
+      if (settings_.device == kCpuDevice) why_cpu_ = device::DriverProblem();
+    }
     if (settings_.device != kCpuDevice) {
       device::CheckOrdinal(settings_.device);
       CheckNcclSetting(settings_);
@@ -78,6 +81,9 @@ void Lifecycle::Start(std::unique_ptr<bootstrap::Channel> channel,
   failure_log_.emplace(health_, [this](const Error& cause) {
     Log(settings_, rank_, LogLevel::kError, std::string("failed: ") + cause.what());
   });
+  if (!why_cpu_.empty()) {
+    Log(settings_, rank_, LogLevel::kWarn, "the device auto is the CPU, because " + why_cpu_);
+  }
   const std::string own(reinterpret_cast<const char*>(&placement_), sizeof(Placement));
   for (const std::string& bytes : AgreeOnSettings(*channel_, settings_, problem_, own)) {
     bytes.copy(reinterpret_cast<char*>(&topology_.ranks.emplace_back()), sizeof(Placement));
@@ -86,10 +92,13 @@ void Lifecycle::Start(std::unique_ptr<bootstrap::Channel> channel,
   topology_.is_group = parent_ranks_per_gpu.has_value();
   const device::Scope scope(settings_.device);
   backends_ = StartBackends({settings_, topology_, *channel_, health_}, topology_);
-  channel_->SetTick([this] {
-    Poll();
-    return std::chrono::milliseconds(25);
-  });
+  const auto tick = [this] {
+    auto soonest = std::chrono::milliseconds::max();
+    backends_.ForEach(
+        [&](Backend& backend) { soonest = std::min(soonest, backend.Tick().value_or(soonest)); });
+    return soonest;
+  };
+  if (tick() != std::chrono::milliseconds::max()) channel_->SetTick(tick);
 
   const Route route = ChooseRoute({}, settings_, backends_.situation);
   Log(settings_, rank_, LogLevel::kInfo,
@@ -101,7 +110,14 @@ void Lifecycle::Start(std::unique_ptr<bootstrap::Channel> channel,
           (backends_.size() > 1 ? ", and nccl above native_max_size" : ""));
 }
 
+void Lifecycle::CheckProcess() const {
+  if (!inherited()) return;
+  throw Error(ErrorCode::kInvalidState,
+              "a communicator cannot be used in a process that was forked after it was made");
+}
+
 void Lifecycle::Check() const {
+  CheckProcess();
   Poll();
   health_.Check();
 }
@@ -114,9 +130,10 @@ void Lifecycle::CheckRunning() const {
 }
 
 void Lifecycle::Abort(std::string_view reason) {
+  CheckProcess();
   Poll();  // An earlier failure on the GPU is the first cause.
   std::string message = "rank " + std::to_string(rank_) + " aborted the communicator";
-  if (!reason.empty()) message.append(": ").append(reason.substr(0, kMaxReasonSize));
+  if (!reason.empty()) message.append(": ").append(PlainText(reason, kMaxReasonSize));
   health_.Fail(Error(ErrorCode::kAborted, message, rank_));
 }
 

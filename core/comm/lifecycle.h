@@ -7,9 +7,11 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "core/backends/set.h"
+#include "core/bootstrap/socket.h"
 #include "core/config/options.h"
 
 namespace allfold {
@@ -29,6 +31,11 @@ class Lifecycle {
 
   // A group is told how many of its parent's ranks share a GPU. Collective.
   void Start(std::unique_ptr<bootstrap::Channel> channel, std::optional<int> parent_ranks_per_gpu);
+
+  // Whether this process was forked from the one that joined. The child has none of the threads,
+  // and perhaps their locks, so it must neither use nor destroy anything here.
+  bool inherited() const { return generation_ != bootstrap::ForkGeneration(); }
+  void CheckProcess() const;
 
   int rank() const { return rank_; }
   bool shut_down() const { return shut_down_; }
@@ -54,6 +61,8 @@ class Lifecycle {
   void ForEachBackend(const std::function<void(Backend&)>& step);
 
  private:
+  const uint64_t generation_ = bootstrap::ForkGeneration();
+  std::string why_cpu_;  // If the automatic device is the CPU though there is a driver.
   Settings settings_;
   std::optional<Error> problem_;
   Placement placement_;

@@ -12,19 +12,15 @@
 #include "core/config/options.h"
 #include "core/device/devices.h"
 #include "core/device/runtime.h"
+#include "core/routing/placement.h"
 
 namespace allfold {
 namespace {
 
-std::string CudaVersionText(int version) {
-  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
-}
-
 std::string DescribeDriver() {
-  int version = 0;
-  const bool found = cudaDriverGetVersion(&version) == cudaSuccess && version != 0;
-  return (found ? "supports CUDA " + CudaVersionText(version) : "none") + "; allfold uses CUDA " +
-         CudaVersionText(CUDART_VERSION);
+  const int version = device::DriverVersion();
+  return (version != 0 ? "supports CUDA " + device::VersionText(version) : "none") +
+         "; allfold uses CUDA " + device::VersionText(CUDART_VERSION);
 }
 
 // As nvidia-smi prints it.
@@ -54,6 +50,7 @@ std::string DescribeGpus(int count) {
 std::string DescribePeerAccess(int count) {
   if (count < 2) return "not needed with fewer than two GPUs";
   std::string text = "as the driver claims; each communicator tests it";
+  if (PeerAccessIsDisabled()) text += "; NCCL's variables turn it off";
   for (int from = 0; from < count; ++from) {
     std::string peers;
     for (int to = 0; to < count; ++to) {
@@ -96,6 +93,8 @@ std::string DescribeMachine() {
   text += "NCCL: " + DescribeNccl(environment.settings) + "\n";
   text += "Shared memory: " + DescribeSharedMemory() + "\n";
   text += "CPU cores: " + DescribeCores() + "\n";
+  if (const std::string problem = device::DriverProblem(); !problem.empty())
+    text += "Problem: " + problem + "\n";
   if (environment.error) text += std::string("Problem: ") + environment.error->what() + "\n";
   return text;
 }

@@ -1,35 +1,54 @@
-// Keeps a communicator's calls on a GPU in the order in which they were made, whichever streams and
-// back ends they take. Ranks pair calls by that order alone.
+// Keeps a communicator's work on a GPU in the order in which the host gave it, whichever streams,
+// graphs and back ends it takes. Ranks pair calls by that order alone.
+//
+// - An eager call on another stream than the previous one waits for it, by the back end's means.
+// - A captured call follows the previous call of its capture, on whichever branch that was.
+// - A graph waits for one event at its start and records it after its last call. CUDA binds such a
+//   wait to the latest record when the graph is launched, so replays run in the order of launching.
+//   While any graph lives, eager calls wait for the event and record it too.
 #ifndef ALLFOLD_CORE_COMM_STREAM_ORDER_H_
 #define ALLFOLD_CORE_COMM_STREAM_ORDER_H_
 
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <optional>
 
 #include "core/backends/backend.h"
-#include "core/device/stream.h"
+#include "core/device/capture.h"
 
 namespace allfold {
 
 // Not thread-safe. The device is current.
 class StreamOrder {
  public:
-  // Runs `call` after the previous eager call.
-  void Run(Backend& backend, const Call& call, Algorithm algorithm) {
-    if (call.captured) return backend.Run(call, algorithm);
-    const std::optional<uint64_t> stream = device::StreamId(call.stream);
-    if (backend_ != nullptr && (!stream || stream != stream_)) backend_->OrderBefore(call.stream);
-    backend.Run(call, algorithm);
-    backend_ = &backend;
-    stream_ = stream;
+  explicit StreamOrder(bool order_graphs) : order_graphs_(order_graphs) {}
+
+  void Run(Backend& backend, Call& call, Algorithm algorithm) {
+    call.captured ? RunCaptured(backend, call, algorithm) : RunEagerly(backend, call, algorithm);
   }
 
-  // Once all calls have finished.
+  // Once all eager calls have finished.
   void Reset() { backend_ = nullptr; }
 
  private:
+  struct Graph {
+    std::weak_ptr<const void> alive;
+    bool ordered = false;
+    device::Capture::Nodes last_call;
+    cudaGraphNode_t record = nullptr;
+  };
+
+  void RunEagerly(Backend& backend, Call& call, Algorithm algorithm);
+  void RunCaptured(Backend& backend, const Call& call, Algorithm algorithm);
+  Graph Adopt(const device::Capture& capture);
+
+  const bool order_graphs_;
   Backend* backend_ = nullptr;  // Of the latest eager call, if it may be unfinished.
-  std::optional<uint64_t> stream_;
+  std::optional<uint64_t> stream_id_;
+  std::map<uint64_t, Graph> graphs_;  // By capture.
+  // Each ordered graph holds a copy. Null until the first, and from the eager call after the last.
+  std::shared_ptr<CUevent_st> event_;
 };
 
 }  // namespace allfold

@@ -137,6 +137,7 @@ constexpr std::array kOptions = {
            },
            nullptr},
     Switch<&Settings::dependent_launch>("dependent_launch", false),
+    Switch<&Settings::order_graphs>("order_graphs", false),
     Text<&Settings::token>("token"),
     Text<&Settings::listen_address>("listen_address"),
     Option{"join_port", "auto or a port from 1 to 65535",

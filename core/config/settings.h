@@ -35,6 +35,7 @@ struct Settings : LogSettings {
   int device = kAutoDevice;
   std::chrono::nanoseconds timeout = std::chrono::seconds(300);
   bool dependent_launch = true;
+  bool order_graphs = true;
   std::string token;
   std::string listen_address;
   std::optional<uint16_t> join_port;

@@ -6,12 +6,14 @@ allfold_cc_library(
     name = "device",
     srcs = [
         "buffer.cc",
+        "capture.cc",
         "devices.cc",
         "runtime.cc",
         "stream.cc",
     ],
     hdrs = [
         "buffer.h",
+        "capture.h",
         "devices.h",
         "runtime.h",
         "stream.h",

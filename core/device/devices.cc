@@ -14,12 +14,32 @@ int Count() {
   return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
-std::string WhyNone() {
+std::string VersionText(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+int DriverVersion() {
   int version = 0;
-  if (cudaDriverGetVersion(&version) != cudaSuccess || version == 0)
-    return "no CUDA driver was found";
+  return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
+}
+
+std::string DriverProblem() {
   int count = 0;
-  return cudaGetErrorString(cudaGetDeviceCount(&count));
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  const int version = DriverVersion();
+  if (status == cudaSuccess || status == cudaErrorNoDevice || version == 0) return "";
+  if (version / 1000 >= CUDART_VERSION / 1000) {
+    return std::string("the CUDA driver cannot start: ") + cudaGetErrorString(status);
+  }
+  return "the CUDA driver is too old: it supports CUDA " + VersionText(version) +
+         ", and allfold needs one for CUDA " + std::to_string(CUDART_VERSION / 1000) +
+         "; update it";
+}
+
+std::string WhyNone() {
+  if (DriverVersion() == 0) return "no CUDA driver was found";
+  const std::string problem = DriverProblem();
+  return problem.empty() ? cudaGetErrorString(cudaErrorNoDevice) : problem;
 }
 
 void CheckOrdinal(int device) {

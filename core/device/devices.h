@@ -12,7 +12,15 @@ namespace allfold::device {
 // 0 where there is no driver.
 int Count();
 
-// Why Count is 0, in CUDA's words.
+// The newest CUDA that the driver supports, or 0 where there is no driver.
+int DriverVersion();
+// Such as "13.0".
+std::string VersionText(int version);
+
+// Why a driver that is installed cannot be used. Empty if it can, or there is none, or no GPU.
+std::string DriverProblem();
+
+// Why Count is 0.
 std::string WhyNone();
 
 // Throws kInvalidArgument unless there is such a device.

@@ -40,27 +40,6 @@ std::optional<uint64_t> StreamId(uintptr_t stream) {
   return std::nullopt;
 }
 
-void GraphTie::Tie(uintptr_t stream, const std::shared_ptr<const void>& held) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  unsigned long long capture = 0;  // NOLINT(google-runtime-int): CUDA's type.
-  cudaGraph_t graph = nullptr;
-  Check(cudaStreamGetCaptureInfo(AsStream(stream), &status, &capture, &graph),
-        "examining a capture");
-  if (status != cudaStreamCaptureStatusActive || capture == latest_capture_) return;
-
-  using Copy = std::shared_ptr<const void>;
-  auto copy = std::make_unique<Copy>(held);
-  const auto release = [](void* owned) { delete static_cast<Copy*>(owned); };
-  cudaUserObject_t object = nullptr;
-  Check(cudaUserObjectCreate(&object, copy.get(), release, 1, cudaUserObjectNoDestructorSync),
-        "following a graph");
-  [[maybe_unused]] const Copy* const owned_by_object = copy.release();
-  const cudaError_t retained = cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove);
-  if (retained != cudaSuccess) (void)cudaUserObjectRelease(object, 1);
-  Check(retained, "following a graph");
-  latest_capture_ = capture;
-}
-
 Graph::~Graph() {
   ReleaseOn(device_, [&] { Check(cudaGraphExecDestroy(graph_), "releasing a graph"); });
 }

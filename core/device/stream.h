@@ -21,17 +21,6 @@ bool IsIdle(uintptr_t stream);
 // driver will not say. The stream is not being captured.
 std::optional<uint64_t> StreamId(uintptr_t stream);
 
-// Has graphs keep something alive until they, their copies and their replays are all gone.
-class GraphTie {
- public:
-  // Gives the graph that `stream` is being captured into a copy of `held`, unless it just did.
-  // The copy is released on the driver's own thread.
-  void Tie(uintptr_t stream, const std::shared_ptr<const void>& held);
-
- private:
-  std::optional<uint64_t> latest_capture_;
-};
-
 class Graph {
  public:
   Graph(int device, CUgraphExec_st* graph) : device_(device), graph_(graph) {}

@@ -68,10 +68,17 @@ Placement FindPlacement(const Settings& settings) {
   if (on_gpu) {
     const device::Description gpu = device::Describe(settings.device);
     placement.nccl_host = nccl_host_id.empty() ? placement.machine : Digest(nccl_host_id);
+    placement.peer_access_disabled = PeerAccessIsDisabled() ? 1 : 0;
     placement.gpu = gpu.uuid;
     placement.multiprocessors = gpu.multiprocessors;
   }
   return placement;
+}
+
+bool PeerAccessIsDisabled() {
+  const std::string level = ParseWord(ReadVariable("NCCL_P2P_LEVEL"));
+  return ParseBool(ReadVariable("NCCL_P2P_DISABLE")).value_or(false) || level == "loc" ||
+         level == "0";
 }
 
 int CountRanksPerGpu(const std::vector<Placement>& ranks) {

@@ -12,6 +12,10 @@ namespace allfold {
 // The device in `settings` is not kAutoDevice. Leaves nccl_version at 0.
 Placement FindPlacement(const Settings& settings);
 
+// Whether NCCL_P2P_DISABLE or NCCL_P2P_LEVEL says that this machine's peer access is not to be
+// used.
+bool PeerAccessIsDisabled();
+
 // The most ranks on one physical GPU; 1 on the CPU.
 int CountRanksPerGpu(const std::vector<Placement>& ranks);
 

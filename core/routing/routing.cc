@@ -56,7 +56,9 @@ Situation Summarize(const Topology& topology, bool on_gpu) {
   return {.world_size = static_cast<int>(topology.ranks.size()),
           .on_gpu = on_gpu,
           .one_machine = std::ranges::all_of(topology.ranks, on_first_machine),
-          .shared_gpu = topology.ranks_per_gpu > 1};
+          .shared_gpu = topology.ranks_per_gpu > 1,
+          .peer_access_disabled =
+              std::ranges::any_of(topology.ranks, &Placement::peer_access_disabled)};
 }
 
 const char* NativeObstacle(const Settings& settings, const Situation& situation) {
@@ -67,6 +69,10 @@ const char* NativeObstacle(const Settings& settings, const Situation& situation)
     return situation.native_works ? nullptr : "the ranks cannot share memory";
   }
   if (situation.world_size > kMaxCudaWorldSize) return "there are more than 8 ranks";
+  if (situation.peer_access_disabled && situation.nccl_works && situation.world_size > 1 &&
+      settings.backend == BackendChoice::kAuto) {
+    return "NCCL_P2P_DISABLE or NCCL_P2P_LEVEL turns peer access off";
+  }
   return situation.native_works ? nullptr : "the GPUs have no working peer access";
 }
 

@@ -26,6 +26,7 @@ struct Situation {
   // Each is true until starting that back end shows otherwise.
   bool native_works = true;
   bool nccl_works = true;
+  bool peer_access_disabled = false;  // By any rank. It holds only where NCCL can take over.
 };
 
 Situation Summarize(const Topology& topology, bool on_gpu);

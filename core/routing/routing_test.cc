@@ -4,6 +4,8 @@
 
 #include <string>
 
+#include "core/call/signature.h"
+
 namespace allfold {
 namespace {
 

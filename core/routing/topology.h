@@ -16,8 +16,9 @@ struct Placement {
   Identity process{};  // Equal for ranks that share an address space.
   Identity gpu{};      // The device's UUID; zero on the CPU.
   int32_t multiprocessors = 0;
-  int32_t nccl_version = 0;  // 0 where no usable NCCL was found, or none was looked for.
-  Identity nccl_host{};      // The machine as NCCL sees it: by NCCL_HOSTID, if that is set.
+  int32_t nccl_version = 0;          // 0 where no usable NCCL was found, or none was looked for.
+  Identity nccl_host{};              // The machine as NCCL sees it: by NCCL_HOSTID, if that is set.
+  int32_t peer_access_disabled = 0;  // By NCCL's variables.
 };
 
 struct Topology {

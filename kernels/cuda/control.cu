@@ -24,7 +24,7 @@ __global__ void Close(const Args args) {
 // outlasts the timeout, this rank is the late one.
 __global__ void Gate(const __grid_constant__ Args args, uint32_t eager_blocks) {
   for (Watchdog watchdog; LoadRelaxed(&args.state->progress.eager_blocks) != eager_blocks;) {
-    if (watchdog.IsDue() && watchdog.GivesUp(args, args.rank, 2 * Watchdog::kBlameDelay)) return;
+    if (watchdog.IsDue() && watchdog.GivesUp(args, args.rank, Wait::kOwnCall)) return;
   }
   Fence();
 }

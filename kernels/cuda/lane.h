@@ -27,6 +27,7 @@
 #include "kernels/cuda/layout.h"
 #include "kernels/cuda/machine.h"
 #include "kernels/cuda/watchdog.h"
+#include "kernels/signature.h"
 
 namespace allfold::gpu {
 
@@ -141,7 +142,7 @@ class Lane {
   // Call after each poll that found something missing; missing() says from which rank.
   template <typename Missing>
   ALLFOLD_DEVICE bool KeepWaitingFor(Watchdog& watchdog, Missing missing) {
-    if (watchdog.IsDue() && watchdog.GivesUp(args_, missing(), Watchdog::kBlameDelay)) ok_ = false;
+    if (watchdog.IsDue() && watchdog.GivesUp(args_, missing(), Wait::kData)) ok_ = false;
     return ok_;
   }
   ALLFOLD_DEVICE bool KeepWaiting(Watchdog& watchdog, int missing) {
@@ -209,16 +210,38 @@ class Lane {
     ok_ = !is_barred();
   }
 
-  // Whether a poll found this call's signature. Gives up on another call's, or when it is time to.
+  // Whether a poll found a signature that agrees. Gives up on another call's, or when it is time
+  // to.
   ALLFOLD_DEVICE bool IsSignature(Vec found, Watchdog& watchdog) {
     const Vec expected = Tagged(args_.signature);
     if (found.lo == expected.lo && found.hi == expected.hi) return true;
     if (HasTag(found)) {
-      ReportFault(args_, Fault::kMismatch, speaks_to(), Untagged(found));
-      ok_ = false;
-    } else if (watchdog.IsDue() && watchdog.GivesUp(args_, speaks_to(), 0)) {
+      ok_ = Agrees(args_, Untagged(found), ticket_);
+      return ok_;
+    }
+    if (watchdog.IsDue() && watchdog.GivesUp(args_, speaks_to(), Wait::kHeader)) {
       ok_ = false;
     }
+    return false;
+  }
+
+  // If not, tells the host every rank's signature so far, from which it finds the rank at fault.
+  static ALLFOLD_DEVICE_COLD bool Agrees(const Args& args, Vec peers, uint32_t ticket) {
+    if (Signature{args.signature.lo, args.signature.hi}.AgreesWith({peers.lo, peers.hi}))
+      return true;
+    ReportFault(args, Fault::kMismatch, [&](Status& status) {
+      const char* const lane = args.workspaces[0] + size_t{BlockIndex()} * args.layout.lane_bytes;
+      const Header* const headers =
+          reinterpret_cast<const LaneControl*>(lane)->headers[ticket / kTicketStep % 2];
+      const uint64_t tag = uint64_t{ticket} << kTagShift;
+      ALLFOLD_NO_UNROLL
+      for (int rank = 0; rank < args.world; ++rank) {
+        const Vec found = LoadRelaxed(&headers[rank].signature);
+        Vec signature = {found.lo ^ tag, found.hi ^ tag};
+        if ((signature.lo | signature.hi) >> kTagShift != 0) signature = {kEmpty, kEmpty};
+        StoreRelaxed(&status.signatures[rank], rank == args.rank ? args.signature : signature);
+      }
+    });
     return false;
   }
 

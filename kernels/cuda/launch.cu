@@ -17,6 +17,7 @@ const void* Find(const Variant& variant) {
     case Kernel::kCopy:
       return ExchangeKernel(variant);
     case Kernel::kOneShotRmsNorm:
+    case Kernel::kOneShotRows:
     case Kernel::kAddRmsNorm:
       return RmsNormKernel(variant);
   }
@@ -38,6 +39,20 @@ cudaError_t LoadKernels() {
   }
   if (const cudaError_t error = LoadControlKernels()) return error;
   return LoadLocalKernels();
+}
+
+cudaError_t ClusterFits(const Plan& plan, cudaStream_t stream, bool* fits) {
+  const cudaLaunchConfig_t config = {.gridDim = plan.blocks,
+                                     .blockDim = plan.threads,
+                                     .dynamicSmemBytes = 0,
+                                     .stream = stream,
+                                     .attrs = nullptr,
+                                     .numAttrs = 0};
+  int most = 0;
+  const cudaError_t error =
+      cudaOccupancyMaxPotentialClusterSize(&most, Find(plan.variant), &config);
+  *fits = static_cast<int>(plan.cluster) <= most;
+  return error;
 }
 
 cudaError_t Launch(const Plan& plan, const Args& args, bool dependent, cudaStream_t stream) {

@@ -14,6 +14,9 @@ namespace allfold::gpu {
 // Whether the kernels that the current device runs have dependent launch and clusters.
 cudaError_t HasHopperFeatures(bool* supported);
 
+// Whether the plan's cluster can run on the multiprocessors that `stream` may use.
+cudaError_t ClusterFits(const Plan& plan, cudaStream_t stream, bool* fits);
+
 // With `dependent`, the kernel may start before the stream's previous one has finished.
 cudaError_t Launch(const Plan& plan, const Args& args, bool dependent, cudaStream_t stream);
 

@@ -99,14 +99,22 @@ struct State {
 
 enum class Fault : uint8_t { kNone, kTimeout, kMismatch };
 
+// A wait that outlasts the timeout blames the rank that it waits for. Of several, the first kind
+// here knows best: a rank whose data is late may itself be waiting for one that has sent no header.
+enum class Wait : uint8_t { kHeader, kData, kOwnCall };
+inline constexpr int kWaitCount = 3;
+
 // Mapped host memory, through which the host and the kernels tell each other of failure.
 struct Status {
-  uint32_t abort;           // Set by the host.
-  uint32_t closed_replays;  // Set by a kernel that found its lane closed.
-  uint32_t fault;           // The first Fault, written after the fields below.
-  uint32_t peer;
-  Vec own_signature;
-  Vec peer_signature;
+  uint32_t abort;  // Set by the host.
+  // Kernels run on while their process is stopped, so the host has the last word on a timeout.
+  // While it sets a Wait's bit here, such a wait only keeps setting its word of `overdue`.
+  uint32_t deferred;
+  uint32_t overdue[kWaitCount];
+  uint32_t closed_replays;    // Set by a kernel that found its lane closed.
+  uint32_t fault;             // The first Fault, written after the fields below.
+  uint32_t peer;              // Of a timeout.
+  Vec signatures[kMaxRanks];  // Of a mismatch. kEmpty for a rank whose header had not arrived.
 };
 
 // A buffer as a place in a Region. It counts only while that entry has this key.

@@ -31,8 +31,9 @@ bool IsWholeSum(const Args& args) {
 
 // As select.h chooses.
 bool HasFastCase(const Variant& variant) {
-  const bool fast_kernel =
-      variant.kernel != Kernel::kReduceScatter && variant.kernel != Kernel::kCopy;
+  const bool fast_kernel = variant.kernel != Kernel::kReduceScatter &&
+                           variant.kernel != Kernel::kCopy &&
+                           variant.kernel != Kernel::kOneShotRows;
   const bool fast_world = variant.kernel == Kernel::kAddRmsNorm || variant.world == 2 ||
                           variant.world == 4 || variant.world == 8;
   return variant.whole_sum && fast_kernel && Is<kActivation>(variant.dtype) && fast_world;
@@ -121,6 +122,7 @@ Plan MakePlan(Kernel kernel, Args& args) {
       args.cut = SpreadChunked(args);
       break;
     case Kernel::kOneShotRmsNorm:
+    case Kernel::kOneShotRows:
       SpreadRows(args);
       break;
     case Kernel::kAddRmsNorm:
@@ -138,7 +140,8 @@ Plan MakePlan(Kernel kernel, Args& args) {
                  (kernel != Kernel::kOneShotRmsNorm || args.cut.rounds <= layout.lanes);
   const uint64_t workers = std::min<uint64_t>(RoundUp(args.cut.piece, kWarpSize),
                                               variant.once ? kManyWorkers : kFewWorkers);
-  return {variant, args.cut.blocks, static_cast<uint32_t>(kWarpSize + workers), args.parts};
+  return {variant, args.cut.blocks, static_cast<uint32_t>(kWarpSize + workers),
+          kernel == Kernel::kOneShotRows ? 1 : args.parts};
 }
 
 }  // namespace allfold::gpu

@@ -16,9 +16,10 @@ enum class Kernel : uint8_t {
   kReduceScatter,
   kCopy,
   kOneShotRmsNorm,
+  kOneShotRows,  // In place of kOneShotRmsNorm with a cluster.
   kAddRmsNorm,
 };
-inline constexpr int kKernelCount = 7;
+inline constexpr int kKernelCount = 8;
 
 // Names one compiled kernel.
 struct Variant {

@@ -5,6 +5,7 @@
 namespace allfold::gpu {
 
 const void* RmsNormKernel(const Variant& variant) {
+  if (variant.kernel == Kernel::kOneShotRows) return Entry<OneShotRows>::Address();
   return variant.kernel == Kernel::kAddRmsNorm ? SelectLocalNorm<Entry, AddRmsNorm>(variant)
                                                : SelectRmsNorm<Entry, OneShotRmsNorm>(variant);
 }

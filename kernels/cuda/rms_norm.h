@@ -156,6 +156,27 @@ struct OneShotRmsNorm {
   }
 };
 
+// The push of OneShotRmsNorm alone, with each row split in the same way, for a stream on which the
+// cluster does not fit. Its peers cannot tell the two apart. AddRmsNorm follows it.
+struct OneShotRows {
+  static constexpr uint32_t kWorkers = General::kWorkers;
+
+  static ALLFOLD_DEVICE void Run(const Args& args, Shared& shared) {
+    const RowPart<GeneralSum<Float32>> part(args, BlockIndex() / args.parts,
+                                            BlockIndex() % args.parts);
+    const Span<false> output = part.Of(args.output);
+    Lane lane(args, shared, args.world);
+    Mailbox<General> mailbox(args, lane, false);
+    Push<General> push(args, mailbox, part.Of(args.input), part.vectors());
+    lane.Enter();
+    if (lane.ok()) {
+      push.SendToAll();
+      push.ReduceAll([&](int, uint32_t at, Vec sum) { output.Set(at, sum); });
+    }
+    lane.Leave([&] { output.Poison(part.vectors()); });
+  }
+};
+
 // The same steps on a sum that is already in `input`.
 template <typename Case>
 struct AddRmsNorm {

@@ -9,37 +9,31 @@
 
 namespace allfold::gpu {
 
-// Stops the other threads and every later kernel. The host hears only of the first fault.
-ALLFOLD_DEVICE_COLD void ReportFault(const Args& args, Fault fault, int peer,
-                                     Vec peer_signature = {}) {
+// Stops the other threads and every later kernel. The host hears only of the first fault, whose
+// details `describe` writes.
+template <typename Describe>
+ALLFOLD_DEVICE void ReportFault(const Args& args, Fault fault, Describe describe) {
   if (FetchOr(&args.state->progress.failed, 1) != 0) return;
-  Status& status = *args.status;
-  StoreRelaxed(&status.peer, peer);
-  StoreRelaxed(&status.own_signature, args.signature);
-  StoreRelaxed(&status.peer_signature, peer_signature);
+  describe(*args.status);
   Fence();
-  StoreRelaxed(&status.fault, static_cast<uint32_t>(fault));
+  StoreRelaxed(&args.status->fault, static_cast<uint32_t>(fault));
 }
 
 // One thread's watch over one wait. Until a wait is long, it costs an increment a poll.
 class Watchdog {
  public:
-  // A rank with no header is the cause of a timeout. One whose data is late may only be waiting for
-  // that one, so those waits go on this much longer: about a tenth of a second.
-  static constexpr uint32_t kBlameDelay = 100;
-
   ALLFOLD_DEVICE bool IsDue() { return ++polls_ % kPollsPerCheck == 0; }
 
   // Call when due.
-  ALLFOLD_DEVICE bool GivesUp(const Args& args, int missing, uint32_t extra_ticks) {
-    start_ = Check(args, polls_, start_, missing, extra_ticks);
+  ALLFOLD_DEVICE bool GivesUp(const Args& args, int missing, Wait wait) {
+    start_ = Check(args, polls_, start_, missing, wait);
     return start_ == 0;
   }
 
  private:
   // Returns when the wait started, or 0 to give up.
   static ALLFOLD_DEVICE_COLD uint32_t Check(const Args& args, uint32_t polls, uint32_t start,
-                                            int missing, uint32_t extra_ticks) {
+                                            int missing, Wait wait) {
     const auto now = static_cast<uint32_t>(Nanoseconds() >> kTickShift) | 1;
     if (LoadRelaxed(&args.state->progress.failed) != 0) return 0;
     if (polls % kPollsPerHostCheck == 0 && LoadRelaxed(&args.status->abort) != 0) {
@@ -49,11 +43,20 @@ class Watchdog {
     if (start == 0) return now;
     // Signed, as the clock may be set back.
     const auto waited = static_cast<int32_t>(now - start);
-    if (waited <= static_cast<int32_t>(args.timeout_ticks + extra_ticks)) return start;
-    ReportFault(args, Fault::kTimeout, missing);
+    const auto kind = static_cast<uint32_t>(wait);
+    if (waited <= static_cast<int32_t>(args.timeout_ticks + kind * kBlameDelay)) return start;
+    if (polls % kPollsPerHostCheck != 0) return start;
+    if ((LoadRelaxed(&args.status->deferred) >> kind & 1) != 0) {
+      StoreRelaxed(&args.status->overdue[kind], 1);
+      return start;
+    }
+    ReportFault(args, Fault::kTimeout,
+                [&](Status& status) { StoreRelaxed(&status.peer, missing); });
     return 0;
   }
 
+  // Each kind of wait goes on this much longer than the one before: about a tenth of a second.
+  static constexpr uint32_t kBlameDelay = 100;
   static constexpr uint32_t kPollsPerCheck = 64;
   static constexpr uint32_t kPollsPerHostCheck = 2048;  // About a millisecond; it crosses PCIe.
 

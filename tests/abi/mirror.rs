@@ -125,6 +125,12 @@ extern "C" {
     pub fn allfold_error_get_rank(error: *const allfold_error) -> i32;
     pub fn allfold_error_free(error: *mut allfold_error);
     pub fn allfold_dtype_get_size(dtype: allfold_dtype) -> size_t;
+    pub fn allfold_dtype_opaque(name: *const c_char) -> allfold_dtype;
+    pub fn allfold_dtype_with_shape(
+        dtype: allfold_dtype,
+        shape: *const u64,
+        dimensions: size_t,
+    ) -> allfold_dtype;
     pub fn allfold_backend_get_name(backend: allfold_backend) -> *const c_char;
     pub fn allfold_algorithm_get_name(algorithm: allfold_algorithm) -> *const c_char;
     pub fn allfold_device_count() -> i32;

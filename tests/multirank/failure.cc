@@ -255,6 +255,65 @@ SCENARIO(Failure, MismatchedCallsNeverSucceed, .cpu = "t2 t3 p2", .cuda = "t2 t3
   }
 }
 
+SCENARIO(Failure, AMismatchNamesTheOddRankOrNone, .cpu = "t2 t4", .cuda = "t2 t4", .nccl = "p4") {
+  for (const int odd : {0, rank.size() - 1}) {
+    Comm comm = rank.Join({{"nccl_check_calls", "true"}});
+    Batch batch(comm, {{.count = rank.index() == odd ? 9U : 8U}});
+    batch.Load();
+    // A kernel knows only the calls that have arrived, so the odd one comes last.
+    rank.Barrier();
+    if (rank.index() == odd) Sleep(0.1);
+    Outcome outcome = batch.Issue();
+    if (outcome.ok()) outcome = comm.Wait();
+    MustFail(outcome, ALLFOLD_ERROR_CODE_MISMATCH, "(9 x bfloat16, sum)");
+    Require(outcome.rank == (rank.size() > 2 ? odd : ALLFOLD_RANK_NONE), outcome.Describe());
+    rank.Quietly([] {});
+  }
+}
+
+SCENARIO(Failure, TypesAndShapesCountOnlyWhereBothRanksGiveThem, .cpu = "t2", .cuda = "t2",
+         .nccl = "p2") {
+  const auto shaped = [](allfold_dtype dtype, uint64_t rows) {
+    const std::array<uint64_t, 2> shape = {rows, 32 / rows};
+    return allfold_dtype_with_shape(dtype, shape.data(), shape.size());
+  };
+  const allfold_dtype shorts = allfold_dtype_opaque("<i2");
+  const allfold_dtype floats = ALLFOLD_DTYPE_FLOAT32;
+  const allfold_dtype bytes = ALLFOLD_DTYPE_UINT8;
+  const auto memory = rank.Allocate(1024);
+  const auto gather = [&](Comm& comm, allfold_dtype first, allfold_dtype second) {
+    const allfold_dtype dtype = rank.is_last() ? second : first;
+    const std::vector<Bytes> parts = GenerateAll(Type::kUint8, 128, {}, comm.Draw(), 2);
+    std::memset(memory->mirror(), 0xa5, 384);
+    std::ranges::copy(parts[rank.index()], memory->mirror());
+    rank.stream().Copy(memory->data(), memory->mirror(), 384);
+    Outcome outcome =
+        allfold_comm_all_gather(comm.get(), memory->data(), 128 / allfold_dtype_get_size(dtype),
+                                dtype, rank.stream().handle(), memory->data() + 128);
+    rank.stream().Copy(memory->mirror(), memory->data(), 384);
+    if (outcome.ok()) outcome = comm.Wait();
+    for (int from = 0; from < 2 && outcome.ok(); ++from) {
+      Require(std::memcmp(memory->mirror() + (128 * (from + 1)), parts[from].data(), 128) == 0,
+              "each rank's bytes");
+    }
+    rank.Quietly([] {});
+    return outcome;
+  };
+  using Pair = std::pair<allfold_dtype, allfold_dtype>;
+  for (const auto& [first, second] : {Pair{shorts, allfold_dtype_opaque("<u2")},
+                                      {shorts, floats},
+                                      {shaped(floats, 4), shaped(floats, 8)},
+                                      {shaped(bytes, 4), shaped(bytes, 8)}}) {
+    Comm comm = rank.Join({{"nccl_check_calls", "true"}});
+    Must(gather(comm, first, first));
+    Must(gather(comm, first, bytes));
+    Must(gather(comm, shaped(shorts, 2), shorts));
+    Must(gather(comm, shaped(bytes, 2), shaped(floats, 4)));
+    MustFail(gather(comm, first, second), ALLFOLD_ERROR_CODE_MISMATCH, "one type and shape");
+    if (rank.on_nccl()) break;
+  }
+}
+
 SCENARIO(Failure, AGroupFailsAlone, .cpu = "t3", .cuda = "t3") {
   Comm parent = rank.Join();
   allfold_comm* successor = nullptr;

@@ -1,5 +1,6 @@
 // Which way calls go, and what the library tells about it.
 #include <atomic>
+#include <cstdlib>
 
 #include "tests/support/batch.h"
 
@@ -83,6 +84,35 @@ SCENARIO(Routes, NcclTakesOverAboveASize, .nccl = "p2") {
   mixed.Run();
   ExpectRoute(comm, 8192, ALLFOLD_BACKEND_CUDA, ALLFOLD_ALGORITHM_ONE_SHOT);
   ExpectRoute(comm, 8194, ALLFOLD_BACKEND_NCCL, ALLFOLD_ALGORITHM_DELEGATED, "native_max_size");
+}
+
+SCENARIO(Routes, NcclsSwitchTurnsPeerAccessOff, .nccl = "p2") {
+  if (rank.is_last()) setenv("NCCL_P2P_DISABLE", "1", 1);
+  Comm comm = rank.Join({{"host_id", "one"}});
+  Comm forced = rank.Join({{"host_id", "one"}, {"backend", "native"}});
+  unsetenv("NCCL_P2P_DISABLE");
+  ExpectRoute(comm, 64, ALLFOLD_BACKEND_NCCL, ALLFOLD_ALGORITHM_DELEGATED, "NCCL_P2P_DISABLE");
+  ExpectRoute(forced, 64, ALLFOLD_BACKEND_CUDA, ALLFOLD_ALGORITHM_ONE_SHOT);
+}
+
+// NCCL reads this variable at each start, and cannot start with a network that it does not know.
+SCENARIO(Routes, WhereNcclCannotStartOnOneRankAllStayNative, .nccl = "p2") {
+  std::atomic<int> warnings = 0;
+  const Config config =
+      rank.Configure({{"host_id", "one"}, {"native_max_size", "8K"}, {"log", "warn"}});
+  const auto count = [](void* context, allfold_log_level, const char* message) {
+    *static_cast<std::atomic<int>*>(context) +=
+        std::strstr(message, "no NCCL route") != nullptr ? 1 : 0;
+  };
+  Must(allfold_config_set_log_callback(config.get(), count, &warnings));
+  if (rank.is_last()) setenv("NCCL_NET", "missing", 1);
+  Comm comm;
+  Comm refused;
+  Must(rank.TryJoin(config, comm));
+  MustFail(rank.TryJoin(rank.Configure(), refused), ALLFOLD_ERROR_CODE_NCCL);
+  unsetenv("NCCL_NET");
+  Require(warnings == 1, Text("one warning, not ", warnings.load()));
+  ExpectRoute(comm, 16384, ALLFOLD_BACKEND_CUDA, ALLFOLD_ALGORITHM_ONE_SHOT);
 }
 
 SCENARIO(Routes, AGroupInsideOneMachineIsNative, .nccl = "p4") {

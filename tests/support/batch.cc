@@ -183,9 +183,12 @@ Outcome Batch::Invoke(const Call& call, const Slot& slot, uintptr_t stream) cons
 }
 
 Outcome Batch::Issue(size_t index, int stream) const {
+  return Issue(index, comm_.owner().stream(stream));
+}
+
+Outcome Batch::Issue(size_t index, const Stream& queue) const {
   const Call& call = calls_[index];
   const Slot& slot = slots_[index];
-  const Stream& queue = comm_.owner().stream(stream);
   if (call.late_inputs) {
     queue.Fill(Data(slot.whole), kScribble, slot.whole.bytes);
     queue.CopyLate(Data(slot.whole), Mirror(slot.whole), slot.whole.bytes);

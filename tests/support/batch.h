@@ -63,6 +63,7 @@ class Batch {
 
   // Makes one call, or all up to the first error.
   Outcome Issue(size_t index, int stream = 0) const;
+  Outcome Issue(size_t index, const Stream& queue) const;
   Outcome Issue() const;
 
   // Waits for the first stream and, unless that returns an error, checks the results.

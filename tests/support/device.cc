@@ -14,6 +14,12 @@
 #include "tests/support/check.h"
 #include "tests/support/device_kernels.h"
 
+#if CUDART_VERSION < 13000
+#define cudaGraphAddNode cudaGraphAddNode_v2
+#define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
+#define cudaStreamUpdateCaptureDependencies cudaStreamUpdateCaptureDependencies_v2
+#endif
+
 namespace allfold::multirank {
 namespace {
 
@@ -82,8 +88,28 @@ Stream::Stream(int device) {
   Drain();
 }
 
+Stream::Stream(int device, int multiprocessors) {
+  CUdevResource all{};
+  CUdevResource part{};
+  CUdevResourceDesc description = nullptr;
+  CUgreenCtx context = nullptr;
+  unsigned parts = 1;
+  Driver<decltype(cuDeviceGetDevResource)>("cuDeviceGetDevResource", device, &all,
+                                           CU_DEV_RESOURCE_TYPE_SM);
+  Driver<decltype(cuDevSmResourceSplitByCount)>(
+      "cuDevSmResourceSplitByCount", &part, &parts, &all, nullptr,
+      CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING, multiprocessors);
+  Driver<decltype(cuDevResourceGenerateDesc)>("cuDevResourceGenerateDesc", &description, &part, 1);
+  Driver<decltype(cuGreenCtxCreate)>("cuGreenCtxCreate", &context, description, device,
+                                     CU_GREEN_CTX_DEFAULT_STREAM);
+  Driver<decltype(cuGreenCtxStreamCreate)>("cuGreenCtxStreamCreate", &stream_, context,
+                                           CU_STREAM_NON_BLOCKING, 0);
+  free_context_ = [context] { Driver<decltype(cuGreenCtxDestroy)>("cuGreenCtxDestroy", context); };
+}
+
 Stream::~Stream() {
   if (stream_ != nullptr) Cuda(cudaStreamDestroy(stream_));
+  if (free_context_) free_context_();
 }
 
 void Stream::Copy(uint8_t* to, const uint8_t* from, size_t bytes) const {
@@ -105,6 +131,14 @@ void Stream::Delay(int microseconds) const {
 
 void Stream::Drain() const {
   if (stream_ != nullptr) Cuda(cudaStreamSynchronize(stream_));
+}
+
+void Stream::Follow(const Stream& other) const {
+  cudaEvent_t event = nullptr;
+  Cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  Cuda(cudaEventRecord(event, other.cuda()));
+  Cuda(cudaStreamWaitEvent(stream_, event));
+  Cuda(cudaEventDestroy(event));
 }
 
 Memory::Memory(int device, const Stream& stream, size_t bytes, MemoryKind kind)
@@ -173,9 +207,41 @@ Graph::~Graph() {
   if (executable_ != nullptr) Cuda(cudaGraphExecDestroy(executable_));
 }
 
-void Graph::Launch() const {
+void Graph::Launch(const Stream& stream) const {
   if (executable_ == nullptr) return work_();
-  Cuda(cudaGraphLaunch(executable_, stream_.cuda()));
+  Cuda(cudaGraphLaunch(executable_, stream.cuda()));
+}
+
+void CaptureConditionally(const Stream& outer, const Stream& inner,
+                          const std::function<void()>& work) {
+  cudaStreamCaptureStatus status{};
+  cudaGraph_t graph = nullptr;
+  const cudaGraphNode_t* frontier = nullptr;
+  const cudaGraphEdgeData* edges = nullptr;
+  size_t count = 0;
+  Cuda(cudaStreamGetCaptureInfo(outer.cuda(), &status, nullptr, &graph, &frontier, &edges, &count));
+  cudaGraphNodeParams parameters{};
+  parameters.type = cudaGraphNodeTypeConditional;
+  parameters.conditional.type = cudaGraphCondTypeIf;
+  parameters.conditional.size = 1;
+  Cuda(cudaGraphConditionalHandleCreate(&parameters.conditional.handle, graph, 1,
+                                        cudaGraphCondAssignDefault));
+  cudaGraphNode_t node = nullptr;
+  Cuda(cudaGraphAddNode(&node, graph, frontier, edges, count, &parameters));
+  Cuda(cudaStreamUpdateCaptureDependencies(outer.cuda(), &node, nullptr, 1,
+                                           cudaStreamSetCaptureDependencies));
+  cudaGraph_t body = parameters.conditional.phGraph_out[0];
+  Cuda(cudaStreamBeginCaptureToGraph(inner.cuda(), body, nullptr, nullptr, 0,
+                                     cudaStreamCaptureModeRelaxed));
+  work();
+  Cuda(cudaStreamEndCapture(inner.cuda(), &body));
+}
+
+void WithGraphMemory(const Stream& stream, const std::function<void()>& work) {
+  void* memory = nullptr;
+  Cuda(cudaMallocAsync(&memory, 1024, stream.cuda()));
+  work();
+  Cuda(cudaFreeAsync(memory, stream.cuda()));
 }
 
 void CaptureInVain(const Stream& stream, const std::function<void()>& work) {

@@ -21,6 +21,8 @@ int64_t GpuBytesInUse();
 class Stream {
  public:
   explicit Stream(int device);
+  // Of a green context with so many multiprocessors, on which only clusters of two fit.
+  Stream(int device, int multiprocessors);
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
   ~Stream();
@@ -34,9 +36,12 @@ class Stream {
   void Fill(uint8_t* to, uint8_t value, size_t bytes) const;
   void Delay(int microseconds) const;
   void Drain() const;
+  // Makes later work wait for what is on `other` now. In a capture, this forks or joins.
+  void Follow(const Stream& other) const;
 
  private:
   CUstream_st* stream_ = nullptr;
+  std::function<void()> free_context_;
 };
 
 // From cudaMalloc, cudaMallocAsync and cuMemMap. Only the first has an IPC handle.
@@ -79,13 +84,21 @@ class Graph {
   Graph& operator=(const Graph&) = delete;
   ~Graph();
 
-  void Launch() const;
+  void Launch() const { Launch(stream_); }
+  void Launch(const Stream& stream) const;
 
  private:
   const Stream& stream_;
   std::function<void()> work_;
   CUgraphExec_st* executable_ = nullptr;
 };
+
+// In a capture of `outer`: adds a conditional node, always taken, whose body is `work` on `inner`.
+void CaptureConditionally(const Stream& outer, const Stream& inner,
+                          const std::function<void()>& work);
+
+// In a capture: puts `work` between the allocation of memory for the graph and its release.
+void WithGraphMemory(const Stream& stream, const std::function<void()>& work);
 
 // Captures `work`, then spoils the capture as a caller's error would. Does nothing on the CPU.
 void CaptureInVain(const Stream& stream, const std::function<void()>& work);

@@ -1,4 +1,4 @@
-load("//bazel:cc.bzl", "allfold_cc_library", "allfold_cc_test")
+load("//bazel:cc.bzl", "UNOPTIMISED", "allfold_cc_library", "allfold_cc_test")
 
 allfold_cc_library(
     name = "launches",
@@ -7,6 +7,27 @@ allfold_cc_library(
     deps = [
         "//core/config",
         "//kernels/cuda:protocols",
+    ],
+)
+
+allfold_cc_library(
+    name = "referee",
+    srcs = ["referee.cc"],
+    hdrs = ["referee.h"],
+    deps = [
+        "//core/base",
+        "//kernels/cuda:protocols",
+    ],
+)
+
+allfold_cc_test(
+    name = "referee_test",
+    size = "small",
+    srcs = ["referee_test.cc"],
+    copts = UNOPTIMISED,
+    deps = [
+        ":referee",
+        "@allfold_tools//:gtest_main",
     ],
 )
 
@@ -50,6 +71,7 @@ allfold_cc_library(
     visibility = ["//core/backends:__pkg__"],
     deps = [
         ":launches",
+        ":referee",
         ":symmetric_memory",
         "//core/backends:backend",
         "//core/device",

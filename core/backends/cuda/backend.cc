@@ -6,13 +6,16 @@
 #include <optional>
 #include <string>
 #include <thread>
+#include <tuple>
+#include <vector>
 
 #include "core/backends/cuda/connect.h"
 #include "core/backends/cuda/launches.h"
+#include "core/backends/cuda/referee.h"
 #include "core/backends/cuda/registry.h"
 #include "core/backends/cuda/resources.h"
+#include "core/device/capture.h"
 #include "core/device/runtime.h"
-#include "core/device/stream.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/local.h"
 
@@ -34,6 +37,7 @@ class CudaBackend final : public Backend {
       : context_(context),
         resources_(MakeResources(context.settings.device)),
         status_(resources_->state->host->status),
+        referee_(status_, context.settings.timeout),
         registry_(context, *resources_, [this] { Drain(); }),
         abort_kernels_(context.health,
                        [this](const Error&) { std::atomic_ref(status_.abort).store(1); }) {}
@@ -68,15 +72,23 @@ class CudaBackend final : public Backend {
         "ordering two streams");
   }
 
+  uintptr_t own_stream() const override {
+    return reinterpret_cast<uintptr_t>(resources_->stream.get());
+  }
+
   void Poll() override {
+    referee_.AnswerIfAsked();
     const auto fault = static_cast<gpu::Fault>(std::atomic_ref(status_.fault).load());
     if (fault == gpu::Fault::kNone || context_.health.failed()) return;
-    const auto peer = static_cast<int>(status_.peer);
-    const gpu::Vec own = status_.own_signature;
-    const gpu::Vec peers = status_.peer_signature;
-    context_.health.Fail(fault == gpu::Fault::kTimeout
-                             ? TimeoutError(rank(), peer, context_.settings.timeout)
-                             : MismatchError(rank(), {own.lo, own.hi}, peer, {peers.lo, peers.hi}));
+    context_.health.Fail(
+        fault == gpu::Fault::kTimeout
+            ? TimeoutError(rank(), static_cast<int>(status_.peer), context_.settings.timeout)
+            : MismatchError(rank(), Signatures()));
+  }
+
+  std::optional<std::chrono::milliseconds> Tick() override {
+    Poll();
+    return referee_.Tick();
   }
 
   bool TakeStoppedReplay() override {
@@ -89,6 +101,27 @@ class CudaBackend final : public Backend {
  private:
   int rank() const { return resources_->args.rank; }
 
+  std::vector<std::optional<Signature>> Signatures() const {
+    std::vector<std::optional<Signature>> calls(resources_->args.world);
+    for (size_t peer = 0; peer < calls.size(); ++peer) {
+      const gpu::Vec words = status_.signatures[peer];
+      if (words.lo != gpu::kEmpty) calls[peer] = {words.lo, words.hi};
+    }
+    return calls;
+  }
+
+  // A stream may have only some of the multiprocessors, as in a green context. Asking takes as long
+  // as a launch, so the answer is kept while eager calls repeat themselves.
+  bool ClusterFits(const Call& call, const gpu::Plan& plan) {
+    const std::tuple question(call.stream_id, plan.cluster, plan.threads);
+    if (!call.stream_id || question != cluster_question_) {
+      device::Check(gpu::ClusterFits(plan, device::AsStream(call.stream), &cluster_fits_),
+                    "asking whether a cluster fits");
+      cluster_question_ = question;
+    }
+    return cluster_fits_;
+  }
+
   void Enqueue(const Call& call, Algorithm algorithm) {
     cudaStream_t stream = device::AsStream(call.stream);
     if (call.captured) graph_tie_.Tie(call.stream, resources_->state);
@@ -99,7 +132,8 @@ class CudaBackend final : public Backend {
                                  ? shared.input_region
                                  : registry_.Locate(call.output, call.captured);
     }
-    ForEachLaunch(call, algorithm, shared, [&](const gpu::Plan& plan, const gpu::Args& args) {
+    const auto fits = [&](const gpu::Plan& plan) { return ClusterFits(call, plan); };
+    ForEachLaunch(call, algorithm, shared, fits, [&](const gpu::Plan& plan, const gpu::Args& args) {
       const bool on_lanes = plan.variant.kernel != gpu::Kernel::kAddRmsNorm;
       // Started early, more blocks than that could keep a peer that shares the GPU from running.
       const bool dependent = context_.settings.dependent_launch &&
@@ -119,11 +153,10 @@ class CudaBackend final : public Backend {
   // Waits until the eager calls have finished and no replay is seen to be running. Throws the
   // communicator's failure, and fails it if the kernels are held up for longer than the timeout.
   void Drain() {
-    using Clock = std::chrono::steady_clock;
     constexpr std::chrono::microseconds kPause(100);
     constexpr std::chrono::seconds kGrace(1);  // A waiting kernel can name the rank at fault.
     const Settings& settings = context_.settings;
-    const Clock::time_point start = Clock::now();
+    Stopwatch stopwatch(kPause);
     for (std::optional<uint32_t> idle_at;;) {
       const gpu::Progress& progress = resources_->Snapshot();
       Poll();
@@ -135,7 +168,7 @@ class CudaBackend final : public Backend {
       if (idle) continue;
       if (settings.interrupted && settings.interrupted()) {
         context_.health.Fail(InterruptedError(rank()));
-      } else if (Clock::now() - start - kGrace > settings.timeout) {
+      } else if (stopwatch.Elapsed() - kGrace > settings.timeout) {
         context_.health.Fail(TimeoutError(rank(), rank(), settings.timeout));
       }
       std::this_thread::sleep_for(kPause);
@@ -145,10 +178,13 @@ class CudaBackend final : public Backend {
   BackendContext context_;
   std::unique_ptr<Resources, Retirement> resources_;
   gpu::Status& status_;
+  Referee referee_;
   Registry registry_;
   Health::Subscription abort_kernels_;
   bool ended_with_event_ = false;
   device::GraphTie graph_tie_;
+  std::tuple<std::optional<uint64_t>, uint32_t, uint32_t> cluster_question_;
+  bool cluster_fits_ = false;
 };
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "core/backends/cuda/launches.h"
 
+#include "core/call/signature.h"
+
 namespace allfold::cuda {
 namespace {
 
@@ -22,7 +24,7 @@ gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args) {
   const Shape& shape = call.shape;
   const Traits& traits = shape.traits();
   const Signature signature = Sign(shape);
-  args.signature = {signature.kind, signature.count};
+  args.signature = {signature.kind, signature.size};
   args.input = static_cast<const char*>(call.input);
   args.output = static_cast<char*>(call.output);
   args.bytes = PartBytes(shape, args.world);

@@ -18,14 +18,20 @@ bool MayGoDirect(Algorithm algorithm, uint64_t bytes, const gpu::Args& args);
 gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args);
 
 // Calls launch(plan, args) for each. `args` comes with the communicator's part and the regions.
-template <typename Launch>
-void ForEachLaunch(const Call& call, Algorithm algorithm, gpu::Args args, Launch launch) {
-  const gpu::Kernel kernel = Describe(call, algorithm, args);
+// fits(plan) says whether this rank can launch a cluster; what the peers see does not depend on it.
+template <typename Fits, typename Launch>
+void ForEachLaunch(const Call& call, Algorithm algorithm, gpu::Args args, Fits fits,
+                   Launch launch) {
+  gpu::Kernel kernel = Describe(call, algorithm, args);
   const uint64_t bytes = args.bytes;
   const uint64_t capacity = gpu::Capacity(kernel, args.layout, args.world);
   for (uint64_t done = 0;; args.input += capacity, args.output += capacity) {
     args.bytes = std::min(bytes - done, capacity);
-    const gpu::Plan plan = gpu::MakePlan(kernel, args);
+    gpu::Plan plan = gpu::MakePlan(kernel, args);
+    if (plan.cluster > 1 && !fits(plan)) {
+      kernel = gpu::Kernel::kOneShotRows;
+      plan = gpu::MakePlan(kernel, args);
+    }
     launch(plan, args);
     done += args.bytes;
     if (done == bytes) break;

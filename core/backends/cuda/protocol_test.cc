@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <deque>
@@ -145,6 +146,7 @@ class Ranks {
           }
           ForEachLaunch(
               step.call, step.algorithm, args,
+              [&](const gpu::Plan&) { return (without_clusters >> rank & 1) == 0; },
               [&](const gpu::Plan& plan, const gpu::Args& ready) { gpus.Run(plan, ready); });
         }
       });
@@ -188,6 +190,7 @@ class Ranks {
 
   gpu::SimulatedGpus gpus;
   std::vector<std::vector<Step>> steps;
+  unsigned without_clusters = 0;  // A bit for each rank.
 
  private:
   uint64_t seed_;
@@ -316,11 +319,66 @@ TEST(Protocol, EveryRankSeesAMismatchBetweenAnyTwoAlgorithms) {
       for (int rank = 0; rank < 3; ++rank) {
         const gpu::Status& status = ranks.gpus.StatusOf(rank);
         EXPECT_EQ(status.fault, uint32_t(gpu::Fault::kMismatch));
-        EXPECT_EQ(status.peer_signature.hi, rank == 1 ? 2000U : 100U);
+        // The odd rank needs only one peer's header to know.
+        EXPECT_EQ(status.signatures[1].hi, 100U);
+        const uint64_t usual = std::min(status.signatures[0].hi, status.signatures[2].hi);
+        EXPECT_EQ(usual, 2000U);
         EXPECT_TRUE(ranks.AllPoisoned(rank));
       }
     }
   }
+}
+
+TEST(Protocol, ARankWithoutClustersNormalisesBesideThoseWithThem) {
+  for (const int world : {2, 3}) {
+    Ranks ranks({.world = world, .lane_bytes = 64 << 10, .seed = 10});
+    ranks.without_clusters = 2;
+    for (const auto [rows, columns] : {std::array<uint64_t, 2>{1, 4096}, {1, 1999}}) {
+      const Shape shape = {.collective = Collective::kAllReduceRmsNorm,
+                           .dtype = DType::kBfloat16,
+                           .count = rows * columns,
+                           .columns = columns};
+      ranks.Add(shape, {.in_place = columns % 2 == 0});
+      int launches = 0;
+      ForEachLaunch(
+          ranks.steps[1].back().call, Algorithm::kOneShot, ranks.gpus.ArgsOf(1),
+          [](const gpu::Plan&) { return false; },
+          [&](const gpu::Plan& plan, const gpu::Args&) { launches += plan.cluster == 1 ? 1 : 0; });
+      ASSERT_EQ(launches, 2);
+    }
+    ranks.RunAndCheck();
+  }
+}
+
+TEST(Protocol, BytesMatchAnyTypeButTypesAndShapesMustAgree) {
+  const Shape floats = {
+      .collective = Collective::kAllGather, .dtype = DType::kFloat32, .count = 90, .dimensions = 7};
+  Ranks ranks({.world = 2, .lane_bytes = 64 << 10, .seed = 11});
+  ranks.Add(floats, {});
+  ranks.steps[1].back().call.shape = {.collective = floats.collective, .count = 360};
+  ranks.RunAndCheck();
+  ranks.Add(floats, {});
+  ranks.steps[1].back().call.shape.dimensions = 8;
+  ranks.Run();
+  EXPECT_EQ(ranks.gpus.StatusOf(0).fault, uint32_t(gpu::Fault::kMismatch));
+  EXPECT_TRUE(ranks.AllPoisoned(0));
+}
+
+TEST(Protocol, ADeferredTimeoutWaitsForTheHost) {
+  Ranks ranks({.world = 2, .lane_bytes = 64 << 10, .timeout_ticks = 5, .seed = 12});
+  ranks.Add({}, {});
+  ranks.steps[1].clear();
+  gpu::Status& status = ranks.gpus.StatusOf(0);
+  status.deferred = 1;
+  std::jthread running([&] { ranks.Run(); });
+  for (int asked = 0; asked < 3;
+       asked += static_cast<int>(std::atomic_ref(status.overdue[0]).exchange(0))) {
+    ASSERT_EQ(std::atomic_ref(status.fault).load(), 0U);
+    std::this_thread::yield();
+  }
+  std::atomic_ref(status.deferred).store(0);
+  running.join();
+  EXPECT_EQ(status.fault, uint32_t(gpu::Fault::kTimeout));
 }
 
 TEST(Protocol, AbortReleasesAWaitingKernel) {

@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
-#include <string>
+#include <optional>
+#include <vector>
 
 #include "core/backends/host/doorbell.h"
+#include "core/base/stopwatch.h"
 
 namespace allfold::host {
 namespace {
@@ -73,7 +75,7 @@ void Exchange::Round() {
   for (int peer = 0; peer < size(); ++peer) {
     if (peer == rank()) continue;
     const Header& header = HeaderOf(peer);
-    if (header.signature != signature_ || header.algorithm != algorithm_) FailMismatch(peer);
+    if (!signature_.AgreesWith(header.signature) || header.algorithm != algorithm_) FailMismatch();
   }
 }
 
@@ -113,7 +115,7 @@ bool Exchange::Spin(int& missing) const {
 
 void Exchange::Sleep(int missing) const {
   Doorbell& bell = common().bells[epoch_ % 2];
-  const Clock::time_point start = Clock::now();
+  Stopwatch stopwatch(kInterruptPeriod);
   std::chrono::nanoseconds waited{0};
   std::chrono::nanoseconds next_interrupt_check = kInterruptPeriod;
   do {
@@ -127,7 +129,7 @@ void Exchange::Sleep(int missing) const {
       next_interrupt_check = waited + kInterruptPeriod;
     }
     bell.Sleep(ticket, std::min(next_interrupt_check, settings_.timeout) - waited);
-    waited = Clock::now() - start;
+    waited = stopwatch.Elapsed();
   } while (!Poll(missing));
 }
 
@@ -139,13 +141,16 @@ void Exchange::Prefetch() const {
   for (size_t at = 0; at < bytes; at += 64) PrefetchForWriting(Outbox() + at);
 }
 
-void Exchange::FailMismatch(int peer) const {
-  const Signature& peers = HeaderOf(peer).signature;
-  if (peers != signature_) Fail(MismatchError(rank(), signature_, peer, peers));
+void Exchange::FailMismatch() const {
+  std::vector<std::optional<Signature>> calls;
+  bool agreed = true;
+  for (int peer = 0; peer < size(); ++peer) {
+    calls.emplace_back(HeaderOf(peer).signature);
+    agreed = agreed && signature_.AgreesWith(HeaderOf(peer).signature);
+  }
+  if (!agreed) Fail(MismatchError(rank(), calls));
   Fail({ErrorCode::kMismatch,
-        "ranks " + std::to_string(peer) + " and " + std::to_string(rank()) +
-            " chose different algorithms for one call; give every rank the same options",
-        peer});
+        "the ranks chose different algorithms for one call; give every rank the same options"});
 }
 
 void Exchange::Fail(const Error& error) const { throw Error(health_.Fail(error)); }

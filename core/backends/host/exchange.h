@@ -10,8 +10,8 @@
 //   zeros that it started with, which no stamp equals. Stamps are only compared for equality and
 //   2^32 is even, so the epoch may wrap.
 // - No mismatch passes. A post carries its call's signature, each call has at least one round, and
-//   every rank checks every post before it reads data. If any two differ, each rank sees one that
-//   is not its own. Equal signatures make equal numbers of rounds.
+//   every rank checks every post before it reads data. If any two disagree, both see it.
+//   Signatures that agree make equal numbers of rounds.
 // - No wake-up is lost. After posting, a rank fences: in Arm before it sleeps, or in Ring once it
 //   has seen all posts. The last rank to do so sees all posts, and so rings. A rank that armed
 //   earlier is woken by that, and one that arms later sees all posts itself. Each parity has its
@@ -30,7 +30,7 @@
 #include <cstdint>
 
 #include "core/base/health.h"
-#include "core/call/call.h"
+#include "core/call/signature.h"
 #include "core/config/settings.h"
 
 namespace allfold::host {
@@ -118,7 +118,7 @@ class Exchange {
 
   void Sleep(int missing) const;
   void Prefetch() const;
-  [[noreturn]] void FailMismatch(int peer) const;
+  [[noreturn]] void FailMismatch() const;
   [[noreturn]] void Fail(const Error& error) const;
 
   std::byte* memory_;

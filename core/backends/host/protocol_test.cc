@@ -206,9 +206,7 @@ TEST(ProtocolTest, AnyDisagreementFailsEveryRank) {
       rank.Run({r == 1 ? odd[i] : usual, data.data(), data.data()},
                r == 1 && i == 5 ? Algorithm::kTwoShot : Algorithm::kOneShot);
     });
-    ExpectError(errors[0], ErrorCode::kMismatch, 1);
-    ExpectError(errors[1], ErrorCode::kMismatch, 0);
-    ExpectError(errors[2], ErrorCode::kMismatch, 1);
+    for (const auto& error : errors) ExpectError(error, ErrorCode::kMismatch, i == 5 ? kNoRank : 1);
   }
 }
 

@@ -116,6 +116,7 @@ Segment MapSegment(Channel& channel, const Descriptor& file, const Layout& layou
     if (memory == MAP_FAILED) {
       error_number = errno;
     } else {
+      (void)madvise(memory, bytes, MADV_DONTFORK);  // A child must neither write to it nor keep it.
       segment = Segment(static_cast<std::byte*>(memory), Unmap{bytes});
     }
   }

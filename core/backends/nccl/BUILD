@@ -24,6 +24,7 @@ allfold_cc_library(
         ":plan",
         "//core/backends:backend",
         "//core/config",
+        "//core/config:agreement",
         "//core/device",
         "//kernels/cuda",
     ],
@@ -38,6 +39,7 @@ allfold_cc_library(
     ],
     linkopts = ["-ldl"],
     visibility = ["//core:above_backends"],
+    deps = ["//core/base:parse"],
 )
 
 allfold_cc_library(
@@ -85,6 +87,7 @@ allfold_cc_test(
     deps = [
         ":kernels",
         ":nccl",
+        "//core/base:test_errors",
         "//core/bootstrap:test_ranks",
         "//kernels/cuda",
         "//tests/support:reference",

@@ -1,5 +1,6 @@
 #include "core/backends/nccl/backend.h"
 
+#include <algorithm>
 #include <chrono>
 #include <functional>
 #include <string>
@@ -11,6 +12,8 @@
 #include "core/backends/nccl/link.h"
 #include "core/backends/nccl/session.h"
 #include "core/base/log.h"
+#include "core/base/stopwatch.h"
+#include "core/config/agreement.h"
 #include "core/device/runtime.h"
 
 namespace allfold::nccl {
@@ -24,11 +27,12 @@ constexpr milliseconds kGrace(1000);
 // Lets NCCL send the last call's data even if the process ends next, without exit handlers.
 constexpr milliseconds kLinger(500);
 
+constexpr milliseconds kStartRound(50);
+
 bool WaitFor(nanoseconds limit, const std::function<bool()>& done) {
-  const auto start = std::chrono::steady_clock::now();
-  while (!done()) {
-    if (std::chrono::steady_clock::now() - start >= limit) return false;
-    std::this_thread::sleep_for(milliseconds(10));
+  constexpr milliseconds kPause(5);
+  for (Stopwatch stopwatch(kPause); !done(); std::this_thread::sleep_for(kPause)) {
+    if (stopwatch.Elapsed() >= limit) return false;
   }
   return true;
 }
@@ -48,21 +52,16 @@ class NcclBackend final : public Backend {
 
   void Start() override {
     try {
-      const Library library = Probe(context_.settings.nccl_library);
-      if (library.version == 0) throw Error(ErrorCode::kNccl, library.problem, rank_);
-      Log(context_.settings, rank_, LogLevel::kInfo,
-          "starting NCCL " + VersionText(library.version) + " from " + library.path);
-      UniqueId id;
-      const Result result = rank_ == 0 ? library.api.get_unique_id(&id) : kSuccess;
-      if (result != kSuccess) throw NcclError(library.api, result, rank_, "ncclGetUniqueId");
-      id = context_.channel.AllGatherValue("NCCL's ID", id).front();
-      session_ = Session::Open(context_, library, id);
-    } catch (const Error& error) {
-      Fail(error);
+      Connect();
+    } catch (const Error&) {
+      if (!session_) throw;
+      const std::shared_ptr<Session> session = std::exchange(session_, nullptr);
+      session->Abandon();
+      session->Release();
+      // If the native route goes on alone, NCCL's clean-up should be over before its first call.
+      WaitFor(kGrace, [&] { return session->closed() || context_.health.failed(); });
+      throw;
     }
-    // The watchdog bounds each step of connecting.
-    Await(nanoseconds::max(), [this] { return session_->connected(); });
-    context_.channel.Barrier("NCCL's start");
   }
 
   void Stop() override {
@@ -111,11 +110,52 @@ class NcclBackend final : public Backend {
     if (session_) session_->tracker().OrderBefore(device::AsStream(stream));
   }
 
+  uintptr_t own_stream() const override { return session_->stream(); }
+
  private:
+  // A rank whose NCCL has failed tells the others, whose NCCL would wait for it until the timeout.
+  void Connect() {
+    std::optional<Error> problem;
+    const Library library = Probe(context_.settings.nccl_library);
+    UniqueId id;
+    if (library.version == 0) {
+      problem.emplace(ErrorCode::kNccl, library.problem, rank_);
+    } else {
+      Log(context_.settings, rank_, LogLevel::kInfo,
+          "starting NCCL " + VersionText(library.version) + " from " + library.path);
+      KeepCapturesAbortable(library.version);
+      const Result result = rank_ == 0 ? library.api.get_unique_id(&id) : kSuccess;
+      if (result != kSuccess) problem = NcclError(library.api, result, rank_, "ncclGetUniqueId");
+    }
+    GatherOrThrow(context_.channel, "NCCL's ID", problem, {id.bytes.data(), id.bytes.size()})
+        .front()
+        .copy(id.bytes.data(), id.bytes.size());
+    try {
+      session_ = Session::Open(context_, library, id);
+    } catch (const Error& error) {
+      problem = error;
+    }
+    // The watchdog bounds each step of connecting.
+    for (bool all = false; !all;) {
+      const bool done = !problem && Await(kStartRound, [this] { return session_->connected(); });
+      if (!problem) problem = session_->start_error();
+      const auto states =
+          GatherOrThrow(context_.channel, "NCCL's start", problem, done ? "up" : "");
+      all = std::ranges::count(states, "") == 0;
+    }
+    session_->Establish();
+  }
+
   void Compare(const Signature& own) {
     const std::vector<Signature> all = context_.channel.AllGatherValue("collective call", own);
-    for (int peer = 0; peer < context_.channel.size(); ++peer) {
-      if (all[peer] != own) throw MismatchError(rank_, own, peer, all[peer]);
+    // Every pair, so that no rank enters NCCL for a call that two others refuse.
+    for (size_t one = 0; one < all.size(); ++one) {
+      if (one > 0 && all[one] == all[one - 1]) continue;
+      if (std::ranges::all_of(all,
+                              [&](const Signature& other) { return all[one].AgreesWith(other); }))
+        continue;
+      throw MismatchError(static_cast<int>(one),
+                          std::vector<std::optional<Signature>>(all.begin(), all.end()));
     }
   }
 

@@ -9,6 +9,7 @@
 namespace allfold::nccl {
 
 // For ranks that have all found one version of NCCL with Probe, and have a GPU each.
+// If NCCL cannot start on any rank, Start throws on every rank and leaves Health as it is.
 // While a graph holds its calls, Stop throws kInvalidState on every rank and changes nothing.
 std::unique_ptr<Backend> MakeBackend(const BackendContext& context);
 

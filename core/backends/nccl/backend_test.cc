@@ -12,7 +12,10 @@
 #include <thread>
 #include <vector>
 
+#include "core/backends/nccl/library.h"
 #include "core/backends/nccl/testing/fake_cuda.h"
+#include "core/base/parse.h"
+#include "core/base/test_errors.h"
 #include "core/bootstrap/test_ranks.h"
 #include "tests/support/reference.h"
 
@@ -96,7 +99,7 @@ struct Rank {
 
 class NcclBackend : public ::testing::Test {
   void TearDown() override {
-    for (const char* where : {"connect", "reduce", "async"}) SetFault(where, -1);
+    for (const char* where : {"connect", "init", "reduce", "async"}) SetFault(where, -1);
     EXPECT_TRUE(Eventually([] { return Comms() == 0 && fake::LiveCudaObjects() == 0; }));
   }
 };
@@ -239,14 +242,41 @@ TEST_F(NcclBackend, GivesUpAStuckStart) {
   RunTestRanks(2, [&](TestRank& test) {
     Rank rank(test);
     rank.settings.timeout = milliseconds(test.rank == 0 ? 200 : 60000);
-    EXPECT_THROW(rank.backend->Start(), Error);
-    EXPECT_EQ(test.health.Fail({ErrorCode::kInternal, ""}).code(), ErrorCode::kTimeout);
+    EXPECT_TRUE(Throws(ErrorCode::kTimeout, "timeout", [&] { rank.backend->Start(); }));
+    test.channel->Barrier("still healthy");
   });
   RunTestRanks(2, [&](TestRank& test) {
     Rank rank(test);
     if (test.rank == 0) rank.settings.interrupted = [] { return true; };
     ExpectError(ErrorCode::kAborted, 0, "interrupted", [&] { rank.backend->Start(); });
   });
+}
+
+TEST_F(NcclBackend, AStartThatFailsOnOneRankEndsOnAllAndMayBeTriedAgain) {
+  SetFault("init", 2);
+  RunTestRanks(3, [&](TestRank& test) {
+    Rank rank(test);
+    rank.settings.timeout = std::chrono::hours(1);
+    ExpectError(ErrorCode::kNccl, 2, "ncclCommInitRank failed on rank 2",
+                [&] { rank.backend->Start(); });
+    SetFault("init", -1);
+    rank.backend->Start();
+    EXPECT_EQ(rank.Run(kSum, Algorithm::kDelegated, Bytes(16), 16), Bytes(16));
+  });
+}
+
+TEST_F(NcclBackend, TurnsOffTheRegistrationThatCannotBeAborted) {
+  const auto value = [] { return ReadVariable("NCCL_GRAPH_REGISTER"); };
+  const std::string path = ReadVariable("PATH");
+  setenv("NCCL_GRAPH_REGISTER", "", 1);
+  KeepCapturesAbortable(22707);
+  EXPECT_EQ(value(), "");
+  RunTestRanks(2, [](TestRank& test) { Rank(test).backend->Start(); });
+  EXPECT_EQ(value(), "0");
+  EXPECT_EQ(ReadVariable("PATH"), path);
+  setenv("NCCL_GRAPH_REGISTER", "1", 1);
+  KeepCapturesAbortable(23007);
+  EXPECT_EQ(value(), "1");
 }
 
 TEST_F(NcclBackend, StopsOnlyWithoutGraphsAndRestarts) {

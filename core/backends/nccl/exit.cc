@@ -5,7 +5,9 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <condition_variable>
 #include <cstdlib>
+#include <mutex>
 #include <thread>
 
 namespace allfold::nccl {
@@ -18,9 +20,20 @@ std::atomic<int> guards = 0;
 std::atomic<bool> exiting = false;
 std::atomic<pid_t> installer = 0;
 
+struct Naps {
+  std::mutex mutex;
+  std::condition_variable ended;
+
+  static Naps& Get() {
+    static Naps* const kNaps = new Naps;
+    return *kNaps;
+  }
+};
+
 void WaitForGuards() {
   // A forked child has the count but not the threads.
   if (getpid() != installer || exiting.exchange(true)) return;
+  ExitGuard::Rouse(exiting);
   const auto deadline = std::chrono::steady_clock::now() + kPatience;
   while (guards > 0 && std::chrono::steady_clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -40,6 +53,17 @@ void ExitGuard::Install(bool nccl_has_started) {
 }
 
 bool ExitGuard::Exiting() { return exiting; }
+
+void ExitGuard::Nap(std::chrono::milliseconds limit, std::atomic<bool>& roused) {
+  std::unique_lock lock(Naps::Get().mutex);
+  Naps::Get().ended.wait_for(lock, limit, [&] { return roused.exchange(false) || exiting; });
+}
+
+void ExitGuard::Rouse(std::atomic<bool>& roused) {
+  const std::scoped_lock lock(Naps::Get().mutex);
+  roused = true;
+  Naps::Get().ended.notify_all();
+}
 
 void ExitGuard::Park() {
   --guards;

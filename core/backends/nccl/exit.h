@@ -2,6 +2,9 @@
 #ifndef ALLFOLD_CORE_BACKENDS_NCCL_EXIT_H_
 #define ALLFOLD_CORE_BACKENDS_NCCL_EXIT_H_
 
+#include <atomic>
+#include <chrono>
+
 namespace allfold::nccl {
 
 // While one lives, exit() waits for it, for a few seconds at most.
@@ -17,6 +20,10 @@ class ExitGuard {
   static void Install(bool nccl_has_started);
 
   static bool Exiting();
+
+  // Sleeps until `roused`, which it resets, or until the process exits, but for at most `limit`.
+  static void Nap(std::chrono::milliseconds limit, std::atomic<bool>& roused);
+  static void Rouse(std::atomic<bool>& roused);
 
   // Lets exit() go on, and sleeps until the process ends. Only for a thread that has a guard.
   [[noreturn]] static void Park();

@@ -2,8 +2,16 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <unistd.h>
 
+#include <atomic>
+#include <list>
+#include <mutex>
 #include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/base/parse.h"
 
 namespace allfold::nccl {
 namespace {
@@ -85,6 +93,21 @@ Library Probe(const std::string& path_setting, const std::string& soname) {
       library.path + (was_loaded ? ", which the process has loaded, " : " ") + fault + Remedy();
   dlclose(handle);
   return library;
+}
+
+void KeepCapturesAbortable(int version) {
+  constexpr std::string_view kName = "NCCL_GRAPH_REGISTER=";
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  if (version < 22800 || !ReadVariable("NCCL_GRAPH_REGISTER").empty()) return;
+  // Not setenv, which frees the array that other threads may be reading.
+  static auto* const kArrays = new std::list<std::vector<char*>>;
+  std::vector<char*>& variables = kArrays->emplace_back();
+  for (char** next = environ; next != nullptr && *next != nullptr; ++next) {
+    if (!std::string_view(*next).starts_with(kName)) variables.push_back(*next);
+  }
+  variables.insert(variables.end(), {const_cast<char*>("NCCL_GRAPH_REGISTER=0"), nullptr});
+  std::atomic_ref(environ).store(variables.data());
 }
 
 std::string VersionText(int version) {

@@ -19,6 +19,11 @@ struct Library {
 // else the one that the dynamic linker finds. Thread-safe. Only tests pass `soname`.
 Library Probe(const std::string& path_setting, const std::string& soname = "libnccl.so.2");
 
+// From 2.28, NCCL spins without looking at its abort flag while it registers a captured call's
+// buffers with an NVLink switch, so a dead peer would hang the capture. For those versions this
+// sets NCCL_GRAPH_REGISTER=0, which is the only way to turn that off, unless the user has set it.
+void KeepCapturesAbortable(int version);
+
 // Such as "2.28.3".
 std::string VersionText(int version);
 

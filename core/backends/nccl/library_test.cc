@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #include "core/backends/nccl/plan.h"
+#include "core/base/error.h"
 
 #if __has_include(<nccl.h>)
 #include <nccl.h>

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/base/error.h"
+
 namespace allfold::nccl {
 
 uint64_t SlotBytes(uint64_t scratch_bytes, int world_size) {

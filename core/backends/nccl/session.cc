@@ -1,5 +1,7 @@
 #include "core/backends/nccl/session.h"
 
+#include <pthread.h>
+
 #include <array>
 #include <exception>
 #include <string>
@@ -8,6 +10,7 @@
 #include "core/backends/nccl/exit.h"
 #include "core/backends/nccl/kernels.h"
 #include "core/backends/nccl/plan.h"
+#include "core/base/stopwatch.h"
 #include "core/device/runtime.h"
 #include "kernels/cuda/local.h"
 
@@ -76,11 +79,23 @@ void Session::Run(const Call& call, Algorithm algorithm, const std::function<voi
   if (call.captured) ++host_steps_;
 }
 
+std::optional<Error> Session::start_error() {
+  const std::scoped_lock lock(owner_mutex_);
+  return start_error_;
+}
+
+void Session::Establish() {
+  const std::scoped_lock lock(owner_mutex_);
+  established_ = true;
+  if (owner_ && start_error_) throw Error(owner_->health.Fail(*start_error_));
+}
+
 void Session::Release() {
   subscription_.reset();
   const std::scoped_lock lock(owner_mutex_);
   owner_.reset();
   released_ = true;
+  ExitGuard::Rouse(roused_);
 }
 
 void Session::Connect(const UniqueId& id) {
@@ -111,6 +126,7 @@ void Session::Connect(const UniqueId& id) {
 }
 
 void Session::Watch() {
+  pthread_setname_np(pthread_self(), "allfold-nccl");
   (void)cudaSetDevice(device_);
   const device::RelaxedCapture relaxed;
   try {
@@ -134,9 +150,10 @@ void Session::Watch() {
 // Returns on a failure, or when nothing can use the session any more.
 void Session::WatchUntilOver() {
   std::array<uint64_t, 3> seen{};
-  Clock::time_point since = Clock::now();
+  Stopwatch stalled(kTick);
   int exit_ticks = 0;
-  for (; !tracker_->failed() && !(Unused() && tracker_->Idle()); sleep_for(kTick)) {
+  bool idle = false;
+  for (; !tracker_->failed() && !(Unused() && tracker_->Idle()); idle ? Nap() : sleep_for(kTick)) {
     if (ExitGuard::Exiting()) {
       if (connected_ && tracker_->Idle()) ExitGuard::Park();
       if (++exit_ticks == kExitTicks) Fail();
@@ -151,10 +168,11 @@ void Session::WatchUntilOver() {
     }
     const std::array now = {started, finished, steps};
     const bool waiting = started != finished || steps % 2 != 0;
+    idle = !waiting && connected_ && !ExitGuard::Exiting() && (!released_ || tracker_->HasGraphs());
     if (!waiting || now != seen) {
       seen = now;
-      since = Clock::now();
-    } else if (Clock::now() - since >= timeout_) {
+      stalled = Stopwatch(kTick);
+    } else if (stalled.Elapsed() >= timeout_) {
       ReportStall();
     }
 
@@ -170,7 +188,8 @@ void Session::Abort() {
   while (!connected_ && !link_.CanAbortCall()) sleep_for(kTick);
   link_.BeginAbort();
   do {
-    sleep_for(kTick);
+    // Nothing announces the end of connecting, or of the last graph.
+    connected_ && !released_ ? Nap() : sleep_for(kTick);
     if (connected_ && ExitGuard::Exiting()) ExitGuard::Park();
   } while (!Unused());
   link_.EndAbort();
@@ -200,18 +219,22 @@ void Session::ReportStall() {
 }
 
 void Session::Report(const Error& error) {
-  const Clock::time_point deadline = Clock::now() + kGrace;
-  while (error.code() == ErrorCode::kNccl && !tracker_->failed() && Clock::now() < deadline) {
+  Stopwatch stopwatch(kTick);
+  while (error.code() == ErrorCode::kNccl && !tracker_->failed() && stopwatch.Elapsed() < kGrace) {
     sleep_for(kTick);
   }
   const std::scoped_lock lock(owner_mutex_);
-  if (owner_) owner_->health.Fail(error);
+  if (owner_ && established_) owner_->health.Fail(error);
+  if (!start_error_) start_error_ = error;
   Fail();
 }
 
 void Session::Fail() {
   link_.Refuse();
   tracker_->Fail();
+  ExitGuard::Rouse(roused_);
 }
+
+void Session::Nap() const { ExitGuard::Nap(IdlePeriod(timeout_), roused_); }
 
 }  // namespace allfold::nccl

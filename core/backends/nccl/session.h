@@ -32,8 +32,16 @@ class Session {
                                        const UniqueId& id);
   Session(const BackendContext& context, const Library& library);
 
-  // Whether connecting has ended, in success or in a failure of Health.
+  // Whether connecting has ended, one way or the other.
   bool connected() const { return connected_; }
+
+  // Until Establish, the session's errors are kept here and do not fail Health, so that the ranks
+  // can agree to do without NCCL and Abandon it.
+  std::optional<Error> start_error();
+  void Establish();
+  void Abandon() { Fail(); }
+
+  uintptr_t stream() const { return reinterpret_cast<uintptr_t>(stream_.get()); }
 
   // Enqueues a call, unless `check` throws. Any error after the call has begun fails Health.
   void Run(const Call& call, Algorithm algorithm, const std::function<void()>& check);
@@ -44,13 +52,12 @@ class Session {
   bool closed() const { return closed_; }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   void Connect(const UniqueId& id);
   void Watch();
   void WatchUntilOver();
   void Abort();
   bool Unused() const;
+  void Nap() const;
   void ReportStall();
   void Report(const Error& error);
   void Fail();
@@ -61,11 +68,13 @@ class Session {
   Link link_;
   device::Owned<std::byte, cudaFree> memory_;
   std::span<std::byte> scratch_;
-  device::Owned<CUstream_st, cudaStreamDestroy> stream_;  // For connecting.
+  device::Owned<CUstream_st, cudaStreamDestroy> stream_;  // For the library's own work.
   std::unique_ptr<Tracker> tracker_;
 
   std::mutex owner_mutex_;
   std::optional<BackendContext> owner_;
+  bool established_ = false;
+  std::optional<Error> start_error_;
   std::optional<Health::Subscription> subscription_;
 
   // Odd while a thread is in NCCL with no work on the device to show for it.
@@ -73,6 +82,7 @@ class Session {
   std::atomic<bool> connected_ = false;
   std::atomic<bool> released_ = false;
   std::atomic<bool> closed_ = false;
+  mutable std::atomic<bool> roused_ = false;  // Ends a nap.
   std::thread connector_;
 };
 

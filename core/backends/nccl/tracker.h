@@ -12,8 +12,8 @@
 #include <memory>
 
 #include "core/call/call.h"
+#include "core/device/capture.h"
 #include "core/device/runtime.h"
-#include "core/device/stream.h"
 
 namespace allfold::nccl {
 

@@ -36,6 +36,8 @@ SimulatedKernel Find(const Variant& variant) {
       return Entry<Copy>::Address();
     case Kernel::kOneShotRmsNorm:
       return SelectRmsNorm<Entry, OneShotRmsNorm>(variant);
+    case Kernel::kOneShotRows:
+      return Entry<OneShotRows>::Address();
     case Kernel::kAddRmsNorm:
       return SelectLocalNorm<Entry, AddRmsNorm>(variant);
   }

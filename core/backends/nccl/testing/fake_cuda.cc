@@ -70,12 +70,13 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return Make
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return Drop(event); }
 cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return cudaSuccess; }
 cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t, cudaStreamCaptureStatus* state,
-                                     unsigned long long* id, cudaGraph_t*, const cudaGraphNode_t**,
-#if CUDART_VERSION >= 13000
-                                     const cudaGraphEdgeData**,
+#if CUDART_VERSION < 13000
+#define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
 #endif
-                                     size_t*) {
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t, cudaStreamCaptureStatus* state,
+                                     unsigned long long* id, cudaGraph_t* graph,
+                                     const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
+  *graph = reinterpret_cast<cudaGraph_t>(&capture_id);
   *state = cudaStreamCaptureStatusActive;
   *id = capture_id;
   return cudaSuccess;

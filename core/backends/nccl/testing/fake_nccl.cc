@@ -120,7 +120,8 @@ int FakeNcclComms() {
   return Net().comms;
 }
 
-// `where` is "connect" (never ends), "reduce" or "async" (errors). A negative rank undoes it.
+// `where` is "connect" (never ends), "init", "reduce" or "async" (errors). A negative rank undoes
+// it.
 void FakeNcclSetFault(const char* where, int rank) {
   const std::scoped_lock lock(Net().mutex);
   Net().faults[where] = rank;
@@ -140,6 +141,7 @@ Result ncclGetUniqueId(UniqueId* id) {
 }
 
 Result ncclCommInitRank(Comm** comm, int size, UniqueId id, int rank) {
+  if (HasFault("init", rank)) return kRemoteError;
   *comm = new Comm{.id = id.bytes.data(), .rank = rank, .size = size};
   {
     const std::scoped_lock lock(Net().mutex);
