@@ -7,6 +7,7 @@ import argparse
 import itertools
 import os
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -159,7 +160,8 @@ def main() -> int:
                     print(
                         one.report if failures <= _REPORTS_SHOWN else one.report.partition("\n")[0]
                     )
-                    print(f"  repeat with: {' '.join(words)} suite '{test}.Faults_*'", flush=True)
+                    words += [flags.suite, f"{test}.Faults_*"]
+                    print("  repeat with:", shlex.join(words), flush=True)
                 if time.monotonic() > next_progress:
                     next_progress = time.monotonic() + 30
                     print(f"{len(played)} rounds, {failures} failed", flush=True)
