@@ -206,6 +206,20 @@ def test_doctor_names_a_bad_variable() -> None:
     assert re.search(r"Problem: ALLFOLD_TIMEOUT.*soon", result.stdout)
 
 
+def test_doctor_fails_and_says_so_when_the_driver_is_too_old() -> None:
+    result = allfold("doctor", LD_LIBRARY_PATH=str(OLD_DRIVER.parent))
+    assert result.returncode == 1
+    assert re.search(r"^Problem: .*driver.*11\.4", result.stdout, re.MULTILINE), result.stdout
+
+
+def test_perf_warns_that_an_old_driver_leaves_it_the_cpu() -> None:
+    variables = {"LD_LIBRARY_PATH": str(OLD_DRIVER.parent), "ALLFOLD_LOG": "warn"}
+    result = allfold("perf -e 1K -n 1", **variables)
+    assert (result.returncode, "ranks on cpu" in result.stdout) == (0, True)
+    assert "driver is too old" in result.stderr
+    assert "ranks on cpu" in output("perf -e 1K -n 1 --device cpu", **variables)
+
+
 def test_doctor_points_out_a_misspelt_variable() -> None:
     assert "Ignored: ALLFOLD_TIMOUT" in output("doctor --threads", ALLFOLD_TIMOUT="5s")
 

@@ -260,8 +260,6 @@ class Round {
     if (!comm_ && cause.code != ALLFOLD_ERROR_CODE_ABORTED) {
       guilty |= self_ == plan_.first.victim ? kEveryRank : SetOf(0);
     }
-    // Of two ranks that disagree, neither is the odd one.
-    if (cause.code == ALLFOLD_ERROR_CODE_MISMATCH && plan_.members.size() == 2) guilty = kEveryRank;
     RequireFairBlame(cause, plan_.members, guilty, "in the failure");
     if (!comm_ || !Outcome(allfold_comm_check(comm_.get())).ok()) return;
     Require(plan_.activity == Activity::kGroups, "a failed communicator after " + cause.Describe());
