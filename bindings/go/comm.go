@@ -165,9 +165,14 @@ func (c *Comm) Err() error { return c.use(capi.Allfold_comm_check) }
 // The reason becomes part of their error. It does nothing to a failed or closed communicator.
 func (c *Comm) Abort(reason string) {
 	_ = c.use(func(comm uintptr) uintptr {
-		capi.Allfold_comm_abort(comm, strings.ReplaceAll(reason, "\x00", " "))
+		capi.Allfold_comm_abort(comm, reasonText(reason))
 		return 0
 	})
+}
+
+// reasonText keeps more of a reason than the library passes on, in a form that C reads to its end.
+func reasonText(reason string) string {
+	return strings.ReplaceAll(reason[:min(len(reason), 4096)], "\x00", " ")
 }
 
 // Wait waits until the stream is idle, or the communicator fails. Nil means that the results are

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math"
 	"runtime"
+	"strings"
 	"testing"
 	"time"
 
@@ -204,6 +205,53 @@ func TestCancellingAQueuedCall(t *testing.T) {
 	defer cancelSecond()
 	fails(t, allfold.Barrier(second, comm), "deadline", allfold.ErrAborted, context.DeadlineExceeded)
 	fails(t, <-result, "deadline", allfold.ErrAborted)
+}
+
+func TestEndingAnyCallThatIsQueued(t *testing.T) {
+	for name, call := range blockingCalls {
+		if name == "survivors" { // It starts with an abort, so it never queues.
+			continue
+		}
+		for _, closing := range []bool{false, true} {
+			comm := joinTeam(t, 2, cpuConfig())[0]
+			ctx, cancel := context.WithCancel(background)
+			first := started(func() error { return allfold.Barrier(background, comm) })
+			second := started(func() error { return call(ctx, comm) })
+			if closing {
+				ok(t, comm.Close())
+				fails(t, <-second, "", allfold.ErrClosed)
+				fails(t, <-first, "", allfold.ErrClosed)
+			} else {
+				cancel()
+				fails(t, <-second, "", allfold.ErrAborted, context.Canceled)
+				fails(t, <-first, "", allfold.ErrAborted)
+			}
+			cancel()
+		}
+	}
+}
+
+type brokenError struct{}
+
+func (brokenError) Error() string { panic("no words") }
+
+func TestAnyReasonAborts(t *testing.T) {
+	for reason, heard := range map[string]string{
+		"":                         "rank 0 aborted",
+		"nul\x00tail":              "nul tail",
+		"caf\xe9 tail":             "tail",
+		"%s%n%d":                   "%s%n%d",
+		strings.Repeat("€", 1<<20): "€€",
+	} {
+		comms := joinTeam(t, 2, cpuConfig())
+		comms[0].Abort(reason)
+		fails(t, allfold.Barrier(background, comms[1]), heard, allfold.ErrAborted)
+	}
+	comms := joinTeam(t, 2, cpuConfig())
+	ctx, cancel := context.WithCancelCause(background)
+	result := started(func() error { return allfold.Barrier(ctx, comms[0]) })
+	cancel(brokenError{})
+	fails(t, <-result, "no words", allfold.ErrAborted)
 }
 
 func TestAContextMattersOnlyDuringItsCalls(t *testing.T) {

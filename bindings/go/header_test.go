@@ -26,6 +26,10 @@ func TestEveryFunctionIsUsed(t *testing.T) {
 		t.Fatalf("found only %d functions in the header", len(functions))
 	}
 	for _, function := range functions {
+		// typemaps.i says why these are left out.
+		if function[1] == "dtype_opaque" || function[1] == "dtype_with_shape" {
+			continue
+		}
 		if !regexp.MustCompile(`capi\.Allfold_` + function[1] + `\b`).MatchString(source.String()) {
 			t.Errorf("the package does not use allfold_%s", function[1])
 		}

@@ -120,7 +120,7 @@ func createWith(
 	}
 	// The join won the race, but the flag would interrupt its first slow call.
 	if comm != 0 {
-		capi.Allfold_comm_abort(comm, context.Cause(ctx).Error())
+		capi.Allfold_comm_abort(comm, reasonText(reasonOf(ctx)))
 		capi.Allfold_comm_free(comm)
 	}
 	return 0, cancelled(ctx, "joining")

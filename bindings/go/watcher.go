@@ -2,6 +2,7 @@ package allfold
 
 import (
 	"context"
+	"fmt"
 	"sync"
 )
 
@@ -70,4 +71,7 @@ func (w *watcher) forget() {
 	}
 }
 
-func (c *Comm) abortFor(ctx context.Context) { c.Abort(context.Cause(ctx).Error()) }
+func (c *Comm) abortFor(ctx context.Context) { c.Abort(reasonOf(ctx)) }
+
+// reasonOf describes why ctx ended. Unlike the cause's Error method, Sprint cannot panic.
+func reasonOf(ctx context.Context) string { return fmt.Sprint(context.Cause(ctx)) }

@@ -74,6 +74,10 @@
 %typemap(argout) const int32_t *ranks ""
 %typemap(freearg) const int32_t *ranks "(*jenv)->ReleaseIntArrayElements(jenv, $input, $1, JNI_ABORT);"
 
+// Every DataType is one of the library's own, and a span has no shape.
+%ignore allfold_dtype_opaque;
+%ignore allfold_dtype_with_shape;
+
 %ignore allfold_unique_id;
 %java_type(allfold_unique_id *, jbyteArray, byte[])
 %typemap(in) allfold_unique_id * (allfold_unique_id value) {

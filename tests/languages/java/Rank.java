@@ -17,8 +17,11 @@ final class Rank {
     if (args.length != 2 || !args[0].matches("cpu|cuda")) {
       throw new IllegalArgumentException("usage: Rank cpu|cuda FOLDER");
     }
-    Device device = args[0].equals("cpu") ? Device.CPU : Device.cuda(0);
-    try (Communicator comm = Communicator.fromEnv(Config.builder().device(device).build())) {
+    Device wanted = args[0].equals("cpu") ? Device.CPU : Device.AUTO;
+    try (Communicator comm = Communicator.fromEnv(Config.builder().device(wanted).build())) {
+      Device device = comm.device();
+      if (device.isCuda() != args[0].equals("cuda"))
+        throw new IllegalStateException("Java rank: there is no GPU");
       byte[] bytes = Files.readAllBytes(Path.of(args[1], "input-" + comm.rank() + ".bin"));
       try (DeviceBuffer buffer = DeviceBuffer.allocate(device, bytes.length)) {
         buffer.write(Span.of(bytes));

@@ -4,11 +4,13 @@ import java.util.Map;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.function.BiConsumer;
+import java.util.function.LongConsumer;
 
 /** What runtime.c calls. */
 final class Callbacks {
   private static final Map<Long, BiConsumer<LogLevel, String>> HOOKS = new ConcurrentHashMap<>();
   private static final AtomicLong LAST_HOOK = new AtomicLong();
+  private static final ThreadLocal<Handle> WATCHED = new ThreadLocal<>();
 
   private Callbacks() {}
 
@@ -37,7 +39,18 @@ final class Callbacks {
     }
   }
 
+  /** Makes a call that may wait inside another communicator, where an abort cannot reach. */
+  static void runUntilClosed(Handle handle, LongConsumer call) {
+    WATCHED.set(handle);
+    try {
+      handle.run(Handle.BLOCKING, call);
+    } finally {
+      WATCHED.remove();
+    }
+  }
+
   static boolean interrupted() {
-    return Thread.currentThread().isInterrupted();
+    Handle watched = WATCHED.get();
+    return Thread.currentThread().isInterrupted() || (watched != null && watched.isClosed());
   }
 }

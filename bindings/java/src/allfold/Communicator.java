@@ -28,6 +28,9 @@ public final class Communicator implements AutoCloseable {
     void run(long pointer, long[] output);
   }
 
+  /** More than the library passes on. */
+  private static final int REASON_LENGTH = 4096;
+
   private final Registrations registrations;
   private final Handle handle;
   private final BiConsumer<LogLevel, String> logger;
@@ -276,10 +279,20 @@ public final class Communicator implements AutoCloseable {
     return awaitMillis(stream, Math.max(0, TimeUnit.MILLISECONDS.convert(timeout)));
   }
 
-  /** Fails the communicator on every rank, which releases blocked calls. The reason may be null. */
+  /**
+   * Fails the communicator on every rank, which releases blocked calls. The start of the reason,
+   * which may be null, becomes part of their error. Does nothing to one that has failed or is
+   * closed.
+   */
   public void abort(String reason) {
-    handle.run(BRIEF,
-        comm -> Capi.allfold_comm_abort(comm, reason == null ? null : reason.replace('\0', ' ')));
+    String text = reason == null
+        ? null
+        : reason.substring(0, Math.min(reason.length(), REASON_LENGTH)).replace('\0', ' ');
+    try {
+      handle.run(BRIEF, comm -> Capi.allfold_comm_abort(comm, text));
+    } catch (IllegalStateException closed) {
+      // There is nothing left to fail.
+    }
   }
 
   /** Releases the workspace and the registrations until a {@link #restart}. Collective. */
@@ -295,12 +308,12 @@ public final class Communicator implements AutoCloseable {
 
   /** Shuts down each group made from this, at any depth, but not this. Collective. */
   public void shutdownGroups() {
-    handle.run(BLOCKING, Capi::allfold_comm_shutdown_groups);
+    Callbacks.runUntilClosed(handle, Capi::allfold_comm_shutdown_groups);
   }
 
   /** Restarts each group made from this, at any depth. Collective. */
   public void restartGroups() {
-    handle.run(BLOCKING, Capi::allfold_comm_restart_groups);
+    Callbacks.runUntilClosed(handle, Capi::allfold_comm_restart_groups);
   }
 
   /** Returns whether this is between a shutdown and a restart. */

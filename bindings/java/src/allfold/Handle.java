@@ -102,6 +102,10 @@ final class Handle {
     }
   }
 
+  boolean isClosed() {
+    return state.users.get() < 0;
+  }
+
   void close() {
     cleanable.clean();
   }

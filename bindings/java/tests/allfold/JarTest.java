@@ -76,6 +76,8 @@ public class JarTest {
     List<String> missing = new ArrayList<>(inHeader("\\b(allfold_\\w+)\\("));
     // A class file holds the name of each method that it calls, after the name's length.
     missing.removeIf(name -> code.contains("\0" + (char) name.length() + name));
+    // typemaps.i says why these are left out.
+    missing.removeAll(List.of("allfold_dtype_opaque", "allfold_dtype_with_shape"));
     assertEquals(List.of(), missing);
   }
 

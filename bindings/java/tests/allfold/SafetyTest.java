@@ -11,6 +11,7 @@ import java.nio.IntBuffer;
 import java.nio.ShortBuffer;
 import java.util.Arrays;
 import java.util.List;
+import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.CyclicBarrier;
 import java.util.concurrent.Future;
@@ -190,6 +191,71 @@ public class SafetyTest {
       assertThrows(ABORTED, () -> comm.allReduce(floats(64)));
       assertTrue(Thread.interrupted());
     });
+  }
+
+  @Test
+  public void interruptOrCloseReleasesACallBehindAnother() throws Exception {
+    for (boolean closing : new boolean[] {false, true}) {
+      withIdlePeer(comm -> {
+        CompletableFuture<Future<?>> inside = new CompletableFuture<>();
+        Future<?> first = Ranks.start(() -> {
+          inside.complete(whenInside("allfold_comm_barrier", () -> {}));
+          return assertThrows(ABORTED, comm::barrier);
+        });
+        inside.get().get();
+        Thread.sleep(100); // It then holds the communicator, unless the machine is very busy.
+        whenInside(
+            "allfold_comm_all_reduce", closing ? comm::close : Thread.currentThread()::interrupt);
+        assertThrows(ABORTED, () -> comm.allReduce(floats(64)));
+        assertEquals(!closing, Thread.interrupted());
+        first.get();
+      });
+    }
+  }
+
+  @Test
+  public void closeReleasesACallInsideAGroup() throws Exception {
+    CyclicBarrier both = new CyclicBarrier(2);
+    Ranks.run(2, comm -> {
+      try (Communicator group = comm.group(0, 1).orElseThrow()) {
+        if (comm.rank() == 0) {
+          Future<?> call = Ranks.start(() -> assertThrows(ABORTED, comm::shutdownGroups));
+          both.await();
+          comm.close();
+          call.get();
+        } else {
+          // This group refuses to shut down, which leaves rank 0 waiting inside its own.
+          assertThrows(AllfoldException.InvalidState.class, () -> group.captureScope(() -> {
+            comm.shutdownGroups();
+            return null;
+          }));
+          both.await();
+        }
+        both.await();
+      }
+    });
+  }
+
+  @Test
+  public void anyReasonAborts() throws Exception {
+    String[][] cases = {{null, "rank 0 aborted"}, {"nul\0tail", "nul tail"},
+        {"half \uD83D tail", "tail"}, {"%s%n{0}", "%s%n{0}"}, {"€".repeat(1 << 20), "€€"}};
+    for (String[] each : cases) {
+      Ranks.run(2, comm -> {
+        if (comm.rank() == 0) {
+          comm.barrier();
+          comm.abort(each[0]);
+          comm.close();
+          comm.abort(each[0]);
+          return;
+        }
+        String message = assertThrows(ABORTED, () -> {
+          comm.barrier();
+          comm.barrier();
+        }).getMessage();
+        assertTrue(message, message.contains(each[1]));
+      });
+    }
   }
 
   @Test
