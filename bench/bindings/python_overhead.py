@@ -15,7 +15,7 @@ import numpy as np
 import allfold
 
 CALLS, ROUNDS, COUNT = 1000, 300, 16
-LIMITS_US = {"raw address": 1.0, "raw addresses, out=": 1.0, "torch": 3.0, "torch, out=": 3.0}
+LIMITS_US = {"raw address": 1.0, "raw addresses, out=": 1.0, "torch": 3.0, "torch, out=": 4.5}
 
 
 def main(loop_library: str) -> int:

@@ -10,10 +10,15 @@ bool ToText(PyObject* object, const char* name, const char** text);
 // Takes both references. A call's first output replaces None, and a second makes a pair.
 PyObject* AddOutput(PyObject* result, PyObject* output);
 
+// allfold_dtype_with_shape, where `shape` is the bytes of a uint64 array.
+PyObject* DtypeWithShape(int32_t dtype, PyObject* shape);
+
 // The address of a contiguous object with the buffer protocol.
 PyObject* BufferAddress(PyObject* exporter);
-// Returns (address, shape, strides or None, type code, bits, lanes, writable). The capsule is not
-// consumed, so it keeps the tensor alive and releases it.
+// Whether the page of host memory at `address` may be written. Its contents stay as they are.
+PyObject* IsWritable(void* address);
+// Returns (address, shape, strides or None, (type code, bits, lanes, padded), writable). The
+// capsule is not consumed, so it keeps the tensor alive and releases it.
 PyObject* ReadDlpack(PyObject* capsule);
 
 #endif  // ALLFOLD_BINDINGS_PYTHON_CONVERT_H_

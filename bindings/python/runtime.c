@@ -202,4 +202,33 @@ PyObject* InterruptCalls(PyObject* comm) {
   return Py_NewRef(Py_None);
 }
 
-PyObject* IsInCall(void) { return PyBool_FromLong(current_call != NULL); }
+typedef struct AbortRequest {
+  allfold_comm* comm;
+  const char* reason;
+} AbortRequest;
+
+static void* RunAbort(void* argument) {
+  const AbortRequest* request = argument;
+  allfold_comm_abort(request->comm, request->reason);
+  return NULL;
+}
+
+PyObject* Abort(PyObject* comm, PyObject* reason) {
+  Handle* handle = ToHandle(comm, "allfold_comm");
+  const char* text = handle ? PyBytes_AsString(reason) : NULL;
+  if (text == NULL) return NULL;
+  AbortRequest request = {handle->pointer, *text ? text : NULL};
+  PyThreadState* state = PyEval_SaveThread();
+  pthread_t thread;
+  // A signal handler runs in the interrupt callback, which must not enter the library. It waits for
+  // the other thread, so that its reason comes before whatever it does next, such as exiting.
+  if (current_call == NULL) {
+    RunAbort(&request);
+  } else if (pthread_create(&thread, NULL, RunAbort, &request) == 0) {
+    pthread_join(thread, NULL);
+  } else {
+    handle->closing = true;
+  }
+  PyEval_RestoreThread(state);
+  return FlushLog();
+}

@@ -51,8 +51,8 @@ void QueueLogLine(void* sink, allfold_log_level level, const char* message);
 PyObject* SetHooks(PyObject* make_error, PyObject* write_log);
 // Makes each call that is or becomes blocked on `comm` give up.
 PyObject* InterruptCalls(PyObject* comm);
-// Whether this is a signal handler that runs within a blocked call.
-PyObject* IsInCall(void);
+// allfold_comm_abort, also for a signal handler that runs within a blocked call. `reason` is bytes.
+PyObject* Abort(PyObject* comm, PyObject* reason);
 PyObject* FlushLog(void);
 
 #endif  // ALLFOLD_BINDINGS_PYTHON_RUNTIME_H_

@@ -104,7 +104,9 @@ static void Free_##TYPE(void *pointer) { TYPE##_free(pointer); }
   $2 = NULL;
 }
 
-// These keep the GIL. runtime.h and convert.h describe them.
+// These are entered with the GIL. runtime.h and convert.h describe them.
+%ignore allfold_comm_abort;
+%ignore allfold_dtype_with_shape;
 %define %python_helper(NAME, FUNCTION, PARAMETERS...)
 %noexception FUNCTION;
 %rename(NAME) FUNCTION;
@@ -112,7 +114,9 @@ PyObject *FUNCTION(PARAMETERS);
 %enddef
 %python_helper(set_hooks, SetHooks, PyObject *make_error, PyObject *write_log)
 %python_helper(interrupt_calls, InterruptCalls, PyObject *comm)
-%python_helper(is_in_call, IsInCall, void)
+%python_helper(abort, Abort, PyObject *comm, PyObject *reason)
 %python_helper(flush_log, FlushLog, void)
 %python_helper(buffer_address, BufferAddress, PyObject *exporter)
+%python_helper(is_writable, IsWritable, void *address)
 %python_helper(read_dlpack, ReadDlpack, PyObject *capsule)
+%python_helper(allfold_dtype_with_shape, DtypeWithShape, int32_t dtype, PyObject *shape)

@@ -6,12 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from allfold import _allfold as c
+from allfold._dtypes import dtype_of
 from allfold._errors import InvalidArgumentError
 from allfold._memory import Buffer, View, read_view, read_whole_buffer
-from allfold._names import CPU, device_name, dtype_of
-from allfold._operand import Operand, not_contiguous, read_only, wrong_device
+from allfold._names import CPU, device_name
+from allfold._operand import (
+    Operand,
+    StagedOperand,
+    check_dense,
+    check_staging_stream,
+    read_only,
+    refuse_trace,
+    wrong_device,
+)
 from allfold._protocols import read_any, read_dlpack
-from allfold._streams import torch_stream_getter
 
 Shape = tuple[int, ...]
 
@@ -24,45 +32,58 @@ class _Framework:
     immutable: bool = False
 
 
-def _torch(torch: Any) -> _Framework:
-    # DLPack would cost several microseconds, and refuses parameters.
-    current_stream = torch_stream_getter(torch)
+def _torch(torch: Any, kind: type) -> _Framework:
+    from allfold import _tensors
 
-    def read(x: Any, name: str, device: int, stream: int | None) -> Operand:
-        if not (x.is_cpu if device == CPU else x.is_cuda and x.get_device() == device):
-            raise wrong_device(name, x.device, device)
-        if not x.is_contiguous():
-            raise not_contiguous(name)
-        dtype, count = dtype_of(x.dtype), x.numel()
-        # A lazy negation is the imaginary part of a conjugate, so contiguous only as one element.
-        if (count == 1 and x.is_neg()) or (not dtype.reducible and (x.is_conj() or x.is_quantized)):
-            raise InvalidArgumentError(f"{name} is quantised, or lazily negated or conjugated")
-        own_stream = current_stream(device) if stream is None and device != CPU else 0
-        return Operand(x.data_ptr(), x.shape, count, dtype, True, x, own_stream)
-
+    read = (
+        _tensors.read_unusual_tensor if _tensors.overrides_dispatch(kind) else _tensors.read_tensor
+    )
     return _Framework(read, lambda x, shape: x.new_empty(shape))
 
 
-def _numpy(numpy: Any) -> _Framework:
+def _numpy(numpy: Any, kind: type) -> _Framework:
     # Neither DLPack nor a memoryview takes the types that ml_dtypes adds, such as bfloat16.
     def read(x: Any, name: str, device: int, stream: int | None) -> Operand:
         if device != CPU:
             raise wrong_device(name, "cpu", device)
-        if not (flags := x.flags).c_contiguous:
-            raise not_contiguous(name)
-        return Operand(c.buffer_address(x), x.shape, x.size, dtype_of(x.dtype), flags.writeable, x)
+        dtype, flags = dtype_of(x.dtype), x.flags
+        if flags.c_contiguous:
+            return Operand(c.buffer_address(x), x.shape, x.size, dtype, flags.writeable, x)
+        check_dense(name, x.shape, x.strides, dtype.size)
+        x = numpy.asarray(x)
+        original, copy = (
+            Operand(x.ctypes.data, x.shape, x.size, dtype, flags.writeable, x),
+            x.copy(),
+        )
+        return StagedOperand(original, c.buffer_address(copy), copy, lambda: numpy.copyto(x, copy))
 
-    return _Framework(read, lambda x, shape: numpy.empty(shape, x.dtype))
+    def read_masked(x: Any, name: str, device: int, stream: int | None) -> Operand:
+        if b"\1" in numpy.ma.getmask(x).tobytes():  # A record's mask has no `any`.
+            raise InvalidArgumentError(f"{name} has masked elements; pass filled() or its data")
+        return read(x, name, device, stream)
+
+    masked = issubclass(kind, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
+    return _Framework(read_masked if masked else read, lambda x, shape: numpy.empty(shape, x.dtype))
 
 
-def _cupy(cupy: Any) -> _Framework:
+def _cupy(cupy: Any, kind: type) -> _Framework:
     def read(x: Any, name: str, device: int, stream: int | None) -> Operand:
         if x.device.id != device:
             raise wrong_device(name, device_name(x.device.id), device)
-        if not x.flags.c_contiguous:
-            raise not_contiguous(name)
         own_stream = cupy.cuda.get_current_stream(device).ptr
-        return Operand(x.data.ptr, x.shape, x.size, dtype_of(x.dtype), True, x, own_stream)
+        original = Operand(x.data.ptr, x.shape, x.size, dtype_of(x.dtype), True, x, own_stream)
+        if x.flags.c_contiguous:
+            return original
+        check_dense(name, x.shape, x.strides, x.itemsize)
+        check_staging_stream(name, own_stream, stream)
+        with x.device:
+            copy = cupy.ascontiguousarray(x)
+
+        def copy_back() -> None:
+            with x.device:
+                cupy.copyto(x, copy)
+
+        return StagedOperand(original, copy.data.ptr, copy, copy_back)
 
     def new_like(x: Any, shape: Shape) -> Any:
         with x.device:
@@ -93,9 +114,11 @@ class _Frameworks(dict[type, _Framework]):
         ):
             module = sys.modules.get(module_name)
             if issubclass(kind, getattr(module, class_name, ())):
-                found = make(module)
+                found = make(module, kind)
         if str(kind.__module__).partition(".")[0] in ("jax", "jaxlib"):
             found = _jax(sys.modules["jax"])
+        elif issubclass(kind, getattr(sys.modules.get("torch.fx"), "Proxy", ())):
+            found = _Framework(refuse_trace)
         elif issubclass(kind, View):
             found = _Framework(read_view)
         elif issubclass(kind, Buffer):
@@ -107,8 +130,14 @@ class _Frameworks(dict[type, _Framework]):
 FRAMEWORKS = _Frameworks()
 
 
+def prepare_torch() -> None:
+    """If PyTorch is loaded, sets up its reader now, and not in a call that is being compiled."""
+    if isinstance(kind := getattr(sys.modules.get("torch"), "Tensor", None), type):
+        FRAMEWORKS[kind]
+
+
 def _mismatch(name: str, operand: Operand, source: Operand, *shapes: Shape) -> InvalidArgumentError:
-    if operand.dtype is not source.dtype:
+    if operand.dtype != source.dtype:
         return InvalidArgumentError(f"{name} is {operand.dtype.name}, but x is {source.dtype.name}")
     if operand.shape not in shapes:
         expected = " or ".join(str(tuple(shape)) for shape in dict.fromkeys(shapes))
@@ -121,7 +150,7 @@ def read_input(
 ) -> Operand:
     """Describes an argument that must have `shape`, and the type of `source`."""
     operand = FRAMEWORKS[type(array)].read(array, name, device, stream)
-    if operand.dtype is source.dtype and operand.shape == shape:
+    if (operand.dtype is source.dtype or operand.dtype == source.dtype) and operand.shape == shape:
         return operand
     raise _mismatch(name, operand, source, shape)
 
@@ -132,7 +161,8 @@ def read_output(
     """Describes `out`, which must have one of `shapes`. For None it makes an array like `x`."""
     if out is not None:
         operand = FRAMEWORKS[type(out)].read(out, name, device, stream)
-        if operand.dtype is source.dtype and operand.writable and operand.shape in shapes:
+        alike = operand.dtype is source.dtype or operand.dtype == source.dtype
+        if alike and operand.writable and operand.shape in shapes:
             return out, operand
         raise _mismatch(name, operand, source, *shapes)
     new_like = FRAMEWORKS[type(x)].new_like

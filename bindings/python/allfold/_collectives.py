@@ -1,17 +1,36 @@
 """The collectives of a Communicator. This is the hot path, so it makes few Python calls."""
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from allfold import _allfold as c
 from allfold._arrays import FRAMEWORKS, in_place_output, read_input, read_output
+from allfold._dtypes import BYTE, code_with_shape, not_reducible
 from allfold._errors import InvalidArgumentError
 from allfold._handle import Resource
-from allfold._names import OPS, Op, not_reducible
-from allfold._operand import Operand
+from allfold._names import OPS, Op
+from allfold._operand import Operand, StagedOperand
 from allfold._streams import OwnStream, stream_or_current, stream_value
 
 Array = TypeVar("Array")
+
+
+def _shaped_code(source: Operand) -> int:
+    """For a call in which a rank with another shape would misplace values."""
+    dtype = source.dtype
+    if not source.shaped or (dtype.code == BYTE and not dtype.reducible):
+        return dtype.code
+    return code_with_shape(dtype.code, source.shape)
+
+
+def _check_apart(target: Operand, sum_target: Operand) -> None:
+    """The library sees only the copy of a staged array, so it cannot tell this itself."""
+    if (
+        abs(target.original.address - sum_target.original.address)
+        < target.count * target.dtype.size
+    ):
+        raise InvalidArgumentError("out and residual_out overlap")
 
 
 class Collectives(Resource):
@@ -23,15 +42,27 @@ class Collectives(Resource):
         source = FRAMEWORKS[type(x)].read(x, "x", self._device, value)
         return source, source.stream if value is None else value
 
-    def _end(self, stream: Any, value: int, *operands: Operand) -> None:
-        if type(value) is OwnStream and value.captured is not None:
+    def _run(
+        self,
+        function: Callable[..., None],
+        arguments: tuple[Any, ...],
+        stream: Any,
+        value: int,
+        *operands: Operand,
+    ) -> None:
+        """Makes a call. If the caller names no stream, this orders it with the arrays' own."""
+        waits = False
+        if stream is None:
+            for operand in operands:
+                if operand.opaque:
+                    waits = True
+                    if operand.stream:
+                        c.allfold_comm_wait(self._handle, operand.stream, -1)
+        function(self._handle, *arguments)
+        if waits:
+            c.allfold_comm_wait(self._handle, value, -1)
+        elif type(value) is OwnStream and value.captured is not None:
             value.captured += operands
-        if stream is not None:
-            return
-        for operand in operands:
-            if operand.opaque:  # Nothing else would order its framework after this call.
-                c.allfold_comm_wait(self._handle, value, -1)
-                return
 
     def _rows_per_rank(self, source: Operand) -> int:
         if not source.shape or source.shape[0] % self._world_size:
@@ -49,19 +80,34 @@ class Collectives(Resource):
     def all_reduce(self, x: Any, out: Array, *, op: Op = "sum", stream: Any = None) -> Array: ...
     def all_reduce(self, x: Any, out: Any = None, *, op: Op = "sum", stream: Any = None) -> Any:
         """Reduces the ranks' `x` into `out`, by default `x` itself, and returns that."""
-        source, value = self._begin(x, stream)
-        dtype = source.dtype
+        # The commonest call does itself what the others leave to `_begin` and `read_output`.
+        value = stream if stream is None or type(stream) is int else stream_value(stream)
+        source = FRAMEWORKS[type(x)].read(x, "x", self._device, value)
+        dtype, value = source.dtype, source.stream if value is None else value
         if not dtype.reducible:
             raise not_reducible(dtype)
         if out is not None:
-            out, target = read_output(x, out, "out", self._device, value, source, source.shape)
+            target = FRAMEWORKS[type(out)].read(out, "out", self._device, value)
+            if not (target.dtype is dtype and target.shape == source.shape and target.writable):
+                out, target = read_output(x, out, "out", self._device, value, source, source.shape)
+        elif source.writable:
+            out, target = x, source
         else:
             out, target = in_place_output(x, "x", source, None, "out", self._device, value)
-        c.allfold_comm_all_reduce(
-            self._handle, source.address, source.count, dtype.code, OPS[op], value, target.address
-        )
         if source.opaque or target.opaque or type(value) is OwnStream:
-            self._end(stream, value, source, target)
+            arguments = source.address, source.count, dtype.code, OPS[op], value, target.address
+            self._run(c.allfold_comm_all_reduce, arguments, stream, value, source, target)
+        else:
+            c.allfold_comm_all_reduce(
+                self._handle,
+                source.address,
+                source.count,
+                dtype.code,
+                OPS[op],
+                value,
+                target.address,
+            )
+        target.deliver(out is x and op == "sum")
         return out
 
     def all_reduce_rms_norm(
@@ -91,8 +137,9 @@ class Collectives(Resource):
         summed, sum_target = in_place_output(
             residual, "residual", addend, residual_out, "residual_out", device, value
         )
-        c.allfold_comm_all_reduce_rms_norm(
-            self._handle,
+        if type(target) is StagedOperand or type(sum_target) is StagedOperand:
+            _check_apart(target, sum_target)
+        arguments = (
             source.address,
             addend.address,
             scale.address,
@@ -104,7 +151,10 @@ class Collectives(Resource):
             target.address,
             sum_target.address,
         )
-        self._end(stream, value, source, addend, scale, target, sum_target)
+        function = c.allfold_comm_all_reduce_rms_norm
+        self._run(function, arguments, stream, value, source, addend, scale, target, sum_target)
+        target.deliver()
+        sum_target.deliver()
         return normed, summed
 
     def all_gather(self, x: Array, out: Any = None, *, stream: Any = None) -> Array:
@@ -116,10 +166,9 @@ class Collectives(Resource):
             x, out, "out", self._device, value, source, joined, (ranks, *shape)
         )
         count = source.count * dtype.units
-        c.allfold_comm_all_gather(
-            self._handle, source.address, count, dtype.code, value, target.address
-        )
-        self._end(stream, value, source, target)
+        arguments = source.address, count, _shaped_code(source), value, target.address
+        self._run(c.allfold_comm_all_gather, arguments, stream, value, source, target)
+        target.deliver()
         return out
 
     def reduce_scatter(
@@ -132,10 +181,16 @@ class Collectives(Resource):
             raise not_reducible(dtype)
         shapes = [(rows, *rest), rest] if rows == 1 else [(rows, *rest)]
         out, target = read_output(x, out, "out", self._device, value, source, *shapes)
-        c.allfold_comm_reduce_scatter(
-            self._handle, source.address, target.count, dtype.code, OPS[op], value, target.address
+        arguments = (
+            source.address,
+            target.count,
+            _shaped_code(source),
+            OPS[op],
+            value,
+            target.address,
         )
-        self._end(stream, value, source, target)
+        self._run(c.allfold_comm_reduce_scatter, arguments, stream, value, source, target)
+        target.deliver()
         return out
 
     def broadcast(self, x: Array, out: Any = None, *, root: int = 0, stream: Any = None) -> Array:
@@ -143,10 +198,9 @@ class Collectives(Resource):
         source, value = self._begin(x, stream)
         out, target = in_place_output(x, "x", source, out, "out", self._device, value)
         count = source.count * source.dtype.units
-        c.allfold_comm_broadcast(
-            self._handle, source.address, count, source.dtype.code, root, value, target.address
-        )
-        self._end(stream, value, source, target)
+        arguments = source.address, count, source.dtype.code, root, value, target.address
+        self._run(c.allfold_comm_broadcast, arguments, stream, value, source, target)
+        target.deliver()
         return out
 
     def alltoall_transpose(self, x: Array, out: Any = None, *, stream: Any = None) -> Array:
@@ -158,10 +212,9 @@ class Collectives(Resource):
         shape = (self._rows_per_rank(source), self._world_size * columns)
         out, target = read_output(x, out, "out", self._device, value, source, shape)
         columns *= dtype.units
-        c.allfold_comm_alltoall_transpose(
-            self._handle, source.address, rows, columns, dtype.code, value, target.address
-        )
-        self._end(stream, value, source, target)
+        arguments = source.address, rows, columns, dtype.code, value, target.address
+        self._run(c.allfold_comm_alltoall_transpose, arguments, stream, value, source, target)
+        target.deliver()
         return out
 
     def barrier(self, *, stream: Any = None) -> None:

@@ -5,22 +5,32 @@ import atexit
 import contextlib
 import itertools
 import math
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from allfold import _allfold as c
+from allfold._arrays import prepare_torch
 from allfold._collectives import Collectives
 from allfold._config import Logger, Sink, new_config
+from allfold._dtypes import BYTE, dtype_of
 from allfold._errors import InvalidArgumentError, InvalidStateError
-from allfold._names import ALGORITHMS, BACKENDS, COLLECTIVES, device_name, dtype_of
+from allfold._names import ALGORITHMS, BACKENDS, COLLECTIVES, device_name
 from allfold._operand import Operand
 from allfold._streams import stream_or_current
 from allfold._unique_id import UniqueId
 
 _Self = TypeVar("_Self", bound="Communicator")
 _KEYS = itertools.count()
+_REASON_SIZE = 4096  # More than the library passes on.
+
+
+def _reason_text(reason: object) -> bytes:
+    try:
+        text = "" if reason is None else str(reason)
+    except BaseException:  # Nothing may keep the peers waiting.
+        text = f"an unprintable {type(reason).__name__}"
+    return str.encode(text, errors="backslashreplace")[:_REASON_SIZE].replace(b"\0", b"\\x00")
 
 
 class Route(NamedTuple):
@@ -121,6 +131,7 @@ class Communicator(Collectives):
         logger: Logger | None,
         options: dict[str, Any],
     ) -> _Self:
+        prepare_torch()
         self._sink = None if logger is None else Sink(logger)
         self._handle = new(*arguments, new_config(device, self._sink, options))
         if self._handle is not None:
@@ -183,13 +194,14 @@ class Communicator(Collectives):
         value = stream_or_current(stream, self._device)
         return c.allfold_comm_wait(self._handle, value, milliseconds)
 
-    def abort(self, reason: str | None = None) -> None:
-        """Fails the communicator on every rank, which releases their blocked calls."""
-        if c.is_in_call():  # A signal handler, from which the library must not be entered.
-            threading.Thread(target=self.abort, args=(reason,)).start()
-            return
+    def abort(self, reason: object = None) -> None:
+        """Fails the communicator on every rank, which releases their blocked calls.
+
+        The start of `str(reason)` becomes part of their error. It never raises.
+        """
+        text = _reason_text(reason)
         with contextlib.suppress(InvalidStateError):  # Closed: there is nothing left to fail.
-            c.allfold_comm_abort(self._handle, reason)
+            c.abort(self._handle, text)
 
     def shutdown(self) -> None:
         """Releases the workspace and the registrations until `restart`. Collective."""
@@ -237,14 +249,14 @@ class Communicator(Collectives):
 
     def register_buffer(self, x: Any) -> None:
         """Spares large calls on `x` a staging copy, and keeps `x` alive. Collective."""
-        operand = self._begin(x, None)[0]
+        operand = self._begin(x, None)[0].original
         size = operand.count * operand.dtype.size
         c.allfold_comm_register_buffer(self._handle, operand.address, size)
         self._registered.append(operand)
 
     def unregister_buffer(self, x: Any) -> None:
         """Undoes one `register_buffer`. Collective."""
-        address = self._begin(x, None)[0].address
+        address = self._begin(x, None)[0].original.address
         c.allfold_comm_unregister_buffer(self._handle, address)
         for operand in [each for each in self._registered if each.address == address][:1]:
             self._registered.remove(operand)
@@ -252,8 +264,9 @@ class Communicator(Collectives):
     def route(self, collective: str, count: int, dtype: Any) -> Route:
         """The route of a method such as "all_reduce", where `count` is as in the C API."""
         kind = dtype_of(dtype)
+        code = kind.code if kind.reducible else BYTE
         backend, algorithm, reason = c.allfold_comm_get_route(
-            self._handle, COLLECTIVES[collective], count * kind.units, kind.code
+            self._handle, COLLECTIVES[collective], count * kind.units, code
         )
         return Route(
             c.allfold_backend_get_name(backend), c.allfold_algorithm_get_name(algorithm), reason

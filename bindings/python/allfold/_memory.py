@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from allfold import _allfold as c
+from allfold._dtypes import dtype_of
 from allfold._errors import InvalidArgumentError
 from allfold._handle import Resource
-from allfold._names import CPU, device_name, device_number, dtype_of
-from allfold._operand import Operand, wrong_device
+from allfold._names import CPU, device_name, device_number
+from allfold._operand import FlatOperand, Operand, wrong_device
 from allfold._protocols import read_buffer
 from allfold._streams import stream_or_current
 
@@ -27,7 +28,8 @@ class View:
         lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
         if address < 0 or any(length < 0 for length in lengths):
             raise InvalidArgumentError(f"address {address} and shape {lengths} cannot be negative")
-        self._operand = Operand(address, lengths, math.prod(lengths), dtype_of(dtype), True, None)
+        kind = Operand if isinstance(shape, Sequence) else FlatOperand
+        self._operand = kind(address, lengths, math.prod(lengths), dtype_of(dtype), True, None)
         self._buffer: Buffer | None = None
 
     @property
@@ -106,7 +108,8 @@ def read_view(view: View, name: str, device: int, stream: int | None) -> Operand
     if buffer._device != device:
         raise wrong_device(name, buffer.device, device)
     # The operand holds the handle, so that closing the buffer cannot free it under a call.
-    operand = Operand(known.address, known.shape, known.count, known.dtype, True, buffer._handle)
+    kind = type(known)
+    operand = kind(known.address, known.shape, known.count, known.dtype, True, buffer._handle)
     c.allfold_buffer_get_size(operand.owner)  # Refuses one that is closed or inherited.
     return operand
 

@@ -1,9 +1,7 @@
-"""Devices, operators, collectives and element types, by name."""
+"""Devices, operators, collectives and routes, by name."""
 
-import functools
 import operator
 import re
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from allfold import _allfold as c
@@ -30,7 +28,6 @@ OPS = Constants("op")
 COLLECTIVES = Constants("collective")
 BACKENDS = Constants("backend")
 ALGORITHMS = Constants("algorithm")
-_CODES = Constants("dtype")
 
 
 def device_number(device: Any) -> int:
@@ -46,44 +43,3 @@ def device_number(device: Any) -> int:
 
 def device_name(device: int) -> str:
     return "cpu" if device == CPU else f"cuda:{device}"
-
-
-@dataclass(frozen=True, slots=True)
-class DType:
-    """An element type. The library sees each element as `units` elements of type `code`."""
-
-    name: str
-    size: int
-    code: int
-    units: int
-    reducible: bool
-
-
-@functools.cache
-def dtype_named(name: str, size: int) -> DType:
-    """A type that the library lacks travels as bytes."""
-    if name in _CODES:
-        return DType(name, size, _CODES[name], 1, True)
-    return DType(name, size, _CODES["uint8"], size, False)
-
-
-_SIZES = {name: c.allfold_dtype_get_size(code) for name, code in _CODES.items()}
-_SIZES |= {"bool": 1, "int16": 2, "uint16": 2, "complex64": 8, "complex128": 16}
-
-
-@functools.cache
-def dtype_of(dtype: Any) -> DType:
-    """Takes a name, or a type of NumPy, CuPy, JAX or PyTorch."""
-    if getattr(dtype, "hasobject", False) is True:
-        raise InvalidArgumentError("an array of Python objects cannot be sent to another rank")
-    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
-    size = getattr(dtype, "itemsize", None)
-    if not isinstance(size, int):
-        size = 1 if name.startswith("float8_") else _SIZES.get(name)
-    if size is None:
-        raise InvalidArgumentError(f"dtype cannot be {dtype!r}; it takes {', '.join(_SIZES)}")
-    return dtype_named(name, size)
-
-
-def not_reducible(dtype: DType) -> InvalidArgumentError:
-    return InvalidArgumentError(f"{dtype.name} cannot be reduced; {', '.join(_CODES)} can")

@@ -13,7 +13,14 @@ allfold_py_test(
     data = ["//capi:allfold.h"],
 )
 
+allfold_py_test(name = "matching_test")
+
 allfold_py_test(name = "process_test")
+
+allfold_py_test(
+    name = "protocols_test",
+    data = ["places.py"],
+)
 
 allfold_py_test(
     name = "gpu_test",
@@ -30,7 +37,13 @@ allfold_py_test(
 allfold_py_test(
     name = "torch_test",
     size = "medium",
-    data = ["torch_ranks.py"],
+    data = [
+        "modules_test.py",
+        "places.py",
+        "tensors_test.py",
+        "torch_ranks.py",
+        "//docs:pytorch.md",
+    ],
     torch = True,
 )
 

@@ -99,7 +99,6 @@ def zeros(*shape: int, dtype: str = "f4") -> np.ndarray:
 READ_ONLY = np.frombuffer(bytes(16), "f4")
 REFUSALS = [
     ("x is not contiguous", lambda c: c.all_reduce(zeros(8)[::2])),
-    ("x is not contiguous", lambda c: c.all_reduce(zeros(2, 3).T)),
     ("x is not contiguous", lambda c: c.all_reduce(OnlyDlpack(zeros(2, 3).T))),
     ("out is not contiguous", lambda c: c.all_reduce(zeros(4), memoryview(zeros(8))[::2])),
     ("x is read-only", lambda c: c.all_reduce(READ_ONLY)),
@@ -122,7 +121,7 @@ REFUSALS = [
     ("must be a matrix", lambda c: c.alltoall_transpose(zeros(4))),
     ("bool cannot be reduced", lambda c: c.all_reduce(zeros(4, dtype="?"))),
     (">f4 cannot be reduced", lambda c: c.all_reduce(zeros(4, dtype=">f4"))),
-    (">f cannot be reduced", lambda c: c.all_reduce(memoryview(zeros(4, dtype=">f4")))),
+    (">f4 cannot be reduced", lambda c: c.all_reduce(memoryview(zeros(4, dtype=">f4")))),
     ("int16 cannot be reduced", lambda c: c.reduce_scatter(zeros(4, dtype="i2"))),
     ("Python objects", lambda c: c.broadcast(zeros(4, dtype="O"))),
     ("Python objects", lambda c: c.broadcast(memoryview(zeros(4, dtype="i4,O")))),

@@ -163,6 +163,36 @@ def test_abort_and_survivors() -> None:
     run_ranks(3, body)
 
 
+class Unprintable:
+    def __str__(self) -> str:
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(
+    ("reason", "heard"),
+    [
+        (None, "rank 0 aborted the communicator"),
+        ("nul\0tail", "tail"),
+        ("caf\udce9 \ud83d tail", "tail"),
+        ("%s%n%(a)s{0}", "%s%n%(a)s{0}"),
+        ("€" * 1_000_000, "€€"),
+        ("a" + "€" * 2000, "€€"),  # Wherever the two are cut, one is cut inside a character.
+        (b"\xff tail", "tail"),
+        (KeyError(7), ": 7"),
+        (Unprintable(), "unprintable Unprintable"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_any_reason_aborts(caplog: pytest.LogCaptureFixture, reason: object, heard: str) -> None:
+    with caplog.at_level(logging.DEBUG), communicators(2, logger=logging.getLogger("tp")) as comms:
+        comms[0].abort(reason)
+        with pytest.raises(allfold.AbortedError) as caught:
+            comms[1].barrier()
+    comms[0].abort(reason)
+    assert heard in str(caught.value) and str(caught.value).isprintable()
+    assert any(heard in message for message in caplog.messages)
+
+
 def test_closing_under_a_blocked_call() -> None:
     with communicators(2) as comms, ThreadPoolExecutor() as pool:
         buffer = allfold.Buffer("cpu", 1 << 26)
@@ -174,6 +204,18 @@ def test_closing_under_a_blocked_call() -> None:
         assert isinstance(blocked.exception(), allfold.AbortedError | allfold.InvalidStateError)
         with pytest.raises(allfold.Error):
             comms[1].barrier()
+
+
+@pytest.mark.parametrize("end", ["close", "abort"])
+def test_ending_calls_that_queue_behind_each_other(end: str) -> None:
+    with communicators(2) as comms, ThreadPoolExecutor(3) as pool:
+        calls = [pool.submit(call) for call in (comms[0].barrier, comms[0].barrier)]
+        time.sleep(0.2)
+        calls.append(pool.submit(comms[0].group, [0]))
+        time.sleep(0.1)
+        getattr(comms[0], end)()
+        for call in calls:
+            assert isinstance(call.exception(), allfold.AbortedError | allfold.InvalidStateError)
 
 
 def test_closing_amid_calls() -> None:

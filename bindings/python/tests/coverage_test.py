@@ -22,7 +22,7 @@ def test_the_extension_calls_every_function() -> None:
 
 def test_the_package_calls_every_function_but_those_that_the_extension_hides() -> None:
     source = "".join(path.read_text() for path in Path(allfold.__file__).parent.glob("*.py"))
-    hidden = {name for name in FUNCTIONS if re.search("_free$|^allfold_error_", name)}
+    hidden = {name for name in FUNCTIONS if re.search("_free$|_abort$|^allfold_error_", name)}
     assert set(re.findall(r"\.(allfold_\w+)", source)) == FUNCTIONS - hidden
     assert not hidden & set(dir(_allfold))
 

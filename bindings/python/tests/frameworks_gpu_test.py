@@ -23,7 +23,13 @@ def check_cupy() -> None:
         comm.all_reduce(OnlyDlpack(x))
         assert_same(x.get(), reduced(INPUTS))
         with pytest.raises(allfold.InvalidArgumentError, match="not contiguous"):
-            comm.all_reduce(x.T)
+            comm.all_reduce(x[:, ::2])
+        x = cupy.asarray(own, order="F" if comm.rank else "C")
+        assert_same(comm.all_reduce(x).get(), reduced(INPUTS))
+        x = cupy.ndarray(own.shape, own.dtype, cupy.cuda.malloc_managed(own.nbytes))
+        x.set(own)
+        comm.all_reduce(OnlyDlpack(x))
+        assert_same(x.get(), reduced(INPUTS))
 
         # The call is recorded, and not run, only if it goes to the current stream.
         with cupy.cuda.Stream(non_blocking=True) as stream:

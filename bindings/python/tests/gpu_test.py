@@ -127,6 +127,15 @@ def test_the_cuda_array_interface_and_registration(ranks: list[Rank]) -> None:
     for rank in ranks:
         assert_same(rank.result(COUNT), reduced(inputs))
         assert rank.comm.direct_calls > 0
+    inputs, others = fill(ranks, 1, COUNT), [allfold.Stream(0) for _ in ranks]
+
+    def reduce_across_streams(index: int) -> bool:
+        rank = ranks[index]
+        rank.comm.all_reduce(Foreign(rank.input, rank.stream), Foreign(rank.output, others[index]))
+        return rank.comm.wait(stream=rank.stream, timeout=0)
+
+    assert in_threads(2, reduce_across_streams) == [True, True]
+    assert_same(ranks[1].result(COUNT), reduced(inputs))
     first = ranks[0]
     for message, x in (
         ("not contiguous", Foreign(first.input, first.stream, strides=(8,))),

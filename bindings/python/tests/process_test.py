@@ -49,6 +49,42 @@ def test_ctrl_c() -> None:
     assert peer.startswith("AbortedError") and "rank 0 was interrupted" in peer
 
 
+def test_ctrl_c_behind_another_thread_s_call() -> None:
+    lines = run("""
+        for call in (lambda: first.barrier(), lambda: first.group([0]), lambda: first.shutdown()):
+            (first, second), seen = pair(), []
+            def block():
+                try:
+                    first.barrier()
+                except allfold.Error as error:
+                    seen.append(type(error).__name__)
+            (thread := threading.Thread(target=block)).start()
+            time.sleep(0.2)
+            soon(signal.default_int_handler)
+            show(call)
+            thread.join()
+            print(*seen)
+    """)
+    assert lines == ["KeyboardInterrupt ", "AbortedError"] * 3
+
+
+def test_a_signal_handler_s_reason_comes_before_its_exit() -> None:
+    exited, *peers = run("""
+        (first, second), (third, fourth) = pair(), pair()
+        def handler(*_):
+            for comm in first, third:
+                comm.abort("told\\0to")
+                comm.close()
+            sys.exit()
+        soon(handler)
+        show(first.barrier)
+        for comm in second, fourth:
+            show(lambda: (comm.barrier(), comm.barrier()))
+    """)
+    assert exited == "SystemExit "
+    assert [line.startswith("AbortedError") and "told" in line for line in peers] == [True, True]
+
+
 def test_a_signal_handler_may_abort_or_close_but_not_call() -> None:
     aborted, closed, nested = run("""
         for act in (lambda: first.abort("told to"), lambda: first.close(), lambda: first.barrier()):

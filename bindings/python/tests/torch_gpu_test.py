@@ -8,10 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pytest
 from support import run_processes, skip_without_gpu
 
-# By whether the allocator uses expandable segments.
+# By whether the allocator uses expandable segments. One compile takes longer than all the rest.
 CHECKS = {
-    False: ["eager", "captured", "order", "compiled"],
-    True: ["eager", "captured", "tensors", "current_stream"],
+    False: ["captured", "compiled"],
+    True: ["eager", "captured", "tensors", "current_stream", "layouts"],
 }
 
 

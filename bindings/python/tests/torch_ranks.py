@@ -72,16 +72,41 @@ def tensors(comm: Communicator) -> None:
     xs = both(0)
     same(comm.all_reduce(torch.nn.Parameter(xs[comm.rank].clone())), xs.sum())
     assert comm.all_gather(xs.new_empty(0, 3)).shape == (0, 3)
-    square = both(0, 2)
+    square, freed = both(0, 2), both(0, 2)[1]
+    freed.untyped_storage().resize_(0)
     for message, x in (
-        ("not contiguous", square.T),
+        ("not contiguous", square[:, 0]),
         ("not contiguous", square.cpu().to_sparse().to(DEVICE)),
-        ("conjugated", square.to(torch.complex64).conj()),
-        ("negated", square[0, 0].to(torch.complex64).conj().imag),
+        ("resized to 0", freed),
         ("x is on", square.to("meta" if DEVICE.type == "cpu" else "cpu")),
     ):
         with pytest.raises(allfold.InvalidArgumentError, match=message):
             comm.broadcast(x)
+
+
+def layouts(comm: Communicator) -> None:
+    """Rank 1's tensors are copied, on a stream of its own and in a graph."""
+    xs, side = both(0, 2, 3, 4, 5), torch.cuda.Stream()
+    x = torch.zeros_like(xs[0])
+    if comm.rank:
+        x = torch._neg_view(x.to(memory_format=torch.channels_last))
+        with pytest.raises(allfold.InvalidArgumentError, match="the current one"):
+            comm.all_reduce(x, stream=side)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(50_000_000)  # A copy on any other stream would come too soon.
+        comm.all_reduce(x.copy_(xs[comm.rank]), stream=side)
+        assert comm.wait()
+    same(x.resolve_neg(), xs.sum(0))
+    graph = torch.cuda.CUDAGraph()
+    with comm.capture(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        comm.all_reduce(x)
+    graph.replay()
+    assert comm.wait()
+    same(x.resolve_neg(), xs.sum(0) * 2)
+    comm.clear_captures()
+    with pytest.raises(allfold.InvalidArgumentError, match="x is on cpu"):
+        comm.all_reduce(torch.ones(4).pin_memory())
 
 
 def eager(comm: Communicator) -> None:

@@ -1,7 +1,11 @@
-"""allfold with PyTorch on the CPU. The checks are in torch_ranks.py, and share one launch."""
+"""allfold with PyTorch on the CPU. The checks in torch_ranks.py share one launch.
+
+This also runs the other files that need PyTorch, so that they share its import.
+"""
 
 import importlib.util
 import sys
+from pathlib import Path
 
 import pytest
 from support import run_processes
@@ -22,4 +26,5 @@ def test_on_both_ranks(outputs: list[str], check: str) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(pytest.main([__file__]))
+    others = [str(Path(__file__).with_name(f"{name}_test.py")) for name in ("tensors", "modules")]
+    sys.exit(pytest.main([__file__, *others]))

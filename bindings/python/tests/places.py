@@ -1,0 +1,108 @@
+"""Each place where a collective takes an array, for tests that try a kind of array in all."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytest
+from support import assert_same, random_array
+
+import allfold
+
+Convert = Callable[[np.ndarray], Any]
+SHAPE = (4, 6)
+INPUTS = [random_array(rank, SHAPE, "f4") for rank in range(2)]
+OTHERS = {"residual": random_array(2, SHAPE, "f4"), "weight": random_array(3, 6, "f4")}
+
+
+def expected_results(collective: str) -> dict[str, np.ndarray]:
+    """Rank 0's outputs, by the name of the argument."""
+    total = INPUTS[0] + INPUTS[1]
+    if collective == "all_reduce_rms_norm":
+        total += OTHERS["residual"]
+        normed = total / np.sqrt((total**2).mean(-1, keepdims=True) + 0.5) * OTHERS["weight"]
+        return {"out": normed, "residual_out": total}
+    results = {
+        "all_reduce": total,
+        "all_gather": np.concatenate(INPUTS),
+        "reduce_scatter": total[:2],
+        "broadcast": INPUTS[0],
+        "alltoall_transpose": np.hstack([x[:2] for x in INPUTS]),
+    }
+    return {"out": results[collective]}
+
+
+@dataclass
+class Place:
+    collective: str
+    name: str
+    omitted: tuple[str, ...] = ()  # Outputs that are left to their default.
+    written: bool = False
+
+    def arguments(self, rank: int) -> dict[str, np.ndarray]:
+        arrays = {"x": INPUTS[rank]} | (OTHERS if "norm" in self.collective else {})
+        for name, result in expected_results(self.collective).items():
+            if name not in self.omitted:
+                arrays[name] = np.full_like(result, 77)
+        return {name: array.copy() for name, array in arrays.items()}
+
+    def call(self, comm: allfold.Communicator, arrays: dict[str, Any]) -> Any:
+        epsilon = {"epsilon": 0.5} if "norm" in self.collective else {}
+        return getattr(comm, self.collective)(**arrays, **epsilon)
+
+    def check(
+        self,
+        comms: list[allfold.Communicator],
+        make: Convert,
+        values_of: Callable[[Any], np.ndarray],
+        make_other: Convert = np.asarray,
+    ) -> None:
+        """Rank 0 passes what `make` gives here. Both ranks must get the right results."""
+        before = self.arguments(0)
+        arrays = {
+            name: (make if name == self.name else make_other)(array.copy())
+            for name, array in before.items()
+        }
+        with ThreadPoolExecutor(1) as pool:
+            peer = pool.submit(self.call, comms[1], self.arguments(1))
+            try:
+                results = self.call(comms[0], arrays)
+            except BaseException:
+                comms[0].abort()
+                raise
+        results = results if isinstance(results, tuple) else (results,)
+        expected = expected_results(self.collective).values()
+        for actual, wanted in zip(results, expected, strict=True):
+            np.testing.assert_allclose(values_of(actual), wanted, rtol=1e-6, err_msg=str(self))
+        if self.collective == "broadcast":  # Only the peer shows what the root has sent.
+            assert_same(peer.result(), INPUTS[0])
+        assert self.written == any(result is arrays[self.name] for result in results)
+        if not self.written:
+            assert_same(values_of(arrays[self.name]), before[self.name])
+
+    def check_refused(self, comm: allfold.Communicator, make: Convert, message: str) -> None:
+        """The error names the argument, and the communicator stays well."""
+        arrays: dict[str, Any] = self.arguments(0)
+        arrays[self.name] = make(arrays[self.name])
+        with pytest.raises(allfold.InvalidArgumentError, match=f"^{self.name} .*{message}"):
+            self.call(comm, arrays)
+        comm.check()
+
+
+_NORM, _BOTH = "all_reduce_rms_norm", ("out", "residual_out")
+_IN_PLACE, _NEW = (
+    ("all_reduce", "broadcast"),
+    ("all_gather", "reduce_scatter", "alltoall_transpose"),
+)
+PLACES = [
+    *(Place(collective, "x") for collective in (*_IN_PLACE, *_NEW, _NORM)),
+    *(Place(collective, "out", written=True) for collective in (*_IN_PLACE, *_NEW, _NORM)),
+    *(Place(collective, "x", ("out",), written=True) for collective in (*_IN_PLACE, _NORM)),
+    *(Place(collective, "x", ("out",)) for collective in _NEW),
+    Place(_NORM, "weight"),
+    Place(_NORM, "residual"),
+    Place(_NORM, "residual", _BOTH, written=True),
+    Place(_NORM, "residual_out", written=True),
+]
