@@ -14,10 +14,13 @@ CHECKS = ["tensors", "eager", "subgroup", "order", "compiled"]
 
 
 @pytest.fixture(scope="module")
-def outputs() -> list[str]:
+def outputs(tmp_path_factory: pytest.TempPathFactory) -> list[str]:
     if importlib.util.find_spec("torch") is None:
         pytest.skip("PyTorch is not installed")
-    return run_processes(2, ["bindings/python/tests/torch_ranks.py", "cpu", *CHECKS])
+    # A graph from an earlier run would hide a change in the operators.
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path_factory.mktemp("compiled"))}
+    arguments = ["bindings/python/tests/torch_ranks.py", "cpu", *CHECKS]
+    return run_processes(2, arguments, environment=lambda _: cache)
 
 
 @pytest.mark.parametrize("check", CHECKS)
