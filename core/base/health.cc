@@ -20,6 +20,7 @@ Health::Subscription::~Subscription() {
 }
 
 void Health::DescendFrom(const Health& parent, const std::vector<int>& members) {
+  parent_ranks_ = members;
   first_ranks_ = members;
   if (parent.first_ranks_.empty()) return;
   for (int& rank : first_ranks_) rank = parent.first_ranks_[rank];
@@ -34,6 +35,16 @@ Error Health::Explain(const Error& error) const {
                            std::to_string(first_ranks_[rank]) + " of the first communicator)";
   if (text.ends_with(note)) return error;
   return {error.code(), PlainText(text, kMaxText) + note, rank};
+}
+
+Error Health::ForParent(const Error& error) const {
+  const int rank = error.rank();
+  if (rank < 0 || rank >= std::ssize(parent_ranks_)) return error;
+  const int old = parent_ranks_[rank];
+  return {error.code(),
+          "the survivors cannot go on because of rank " + std::to_string(old) +
+              "; in their new numbering, " + Explain(error).what(),
+          old};
 }
 
 const Error& Health::Fail(const Error& cause) {

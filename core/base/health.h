@@ -42,6 +42,10 @@ class Health {
   // communicator, which is the one that its user knows. Idempotent.
   Error Explain(const Error& error) const;
 
+  // An error of the survivors' communicator, for a caller who will not get that communicator, and
+  // knows the ranks only by their numbers in its parent.
+  Error ForParent(const Error& error) const;
+
   // Records `cause`, explained, unless there is an earlier one, and returns the first.
   const Error& Fail(const Error& cause);
 
@@ -53,7 +57,8 @@ class Health {
  private:
   [[noreturn]] void ThrowCause() const;
 
-  std::vector<int> first_ranks_;  // Empty in a first communicator.
+  std::vector<int> parent_ranks_;  // These two are empty in a first communicator.
+  std::vector<int> first_ranks_;
   std::mutex mutex_;
   std::atomic<bool> failed_ = false;
   std::optional<Error> cause_;  // Never changes once failed_ is set.

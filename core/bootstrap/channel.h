@@ -20,6 +20,7 @@ namespace allfold::bootstrap {
 
 inline constexpr int kMaxWorldSize = 1024;
 inline constexpr size_t kMaxContribution = size_t{256} << 10;  // Bytes from one rank in one step.
+inline constexpr uint64_t kDeparted = UINT64_MAX;              // As progress, it is behind nobody.
 
 using Tick = std::function<std::chrono::milliseconds()>;
 
@@ -27,10 +28,12 @@ struct ChannelOptions {
   Health* health = nullptr;  // Outlives the channel.
   std::chrono::nanoseconds timeout{};
   std::function<bool()> interrupted;  // Polled by a blocked caller; may be empty.
+  bool quorum = false;                // Whether Regroup needs a majority of the failed channel.
 };
 
 // A thread watches the connections. It fails Health when a peer dies or reports a failure, and
-// tells the peers when Health fails here. Destroying a channel says goodbye and waits for no one.
+// tells the peers when Health fails here, whichever other ranks are stopped or have left.
+// Destroying a channel says goodbye and waits for no one.
 //
 // One thread at a time makes the collective calls. They throw Health's cause once it has failed,
 // and fail it on a timeout, on an interrupt, or when ranks name different topics in one step.
@@ -58,7 +61,9 @@ class Channel {
   virtual std::unique_ptr<Channel> Split(const std::vector<int>& members,
                                          const ChannelOptions& options) = 0;
 
-  // After a failure: the channel of those ranks that are alive and call this too.
+  // After a failure: the channel of those ranks that are alive and call this too. Short of a
+  // partition, all ranks that get one get the same. It can be tried once. Its errors name
+  // ranks by their numbers in this channel.
   virtual Subset Regroup(const ChannelOptions& options) = 0;
 
   // Runs `tick` on the channel's thread: at once, and then after each pause that it returns. With
@@ -73,10 +78,14 @@ class Channel {
   // Publishes how far this rank has got, for Survey. Thread-safe; an atomic store.
   virtual void SetProgress(uint64_t progress) = 0;
 
-  // Each rank's progress, as its channel's thread reports it. An entry is empty if no answer came
-  // within `patience` or before Health failed, and all answers pass through rank 0. Not collective,
-  // and for any thread but the channel's.
+  // Each rank's progress, as its channel's thread reports it. An entry is empty if that thread did
+  // not answer within `patience` or before Health failed, and is kDeparted for a rank that has
+  // left. It takes a little longer if the lowest ranks are silent. Not collective, and for any
+  // thread but the channel's.
   virtual std::vector<std::optional<uint64_t>> Survey(std::chrono::nanoseconds patience) = 0;
+
+  // Health::Explain, for an error that names one of these ranks and does not fail them.
+  virtual Error Explain(const Error& error) const = 0;
 
   void Barrier(std::string_view topic) { AllGather(topic, {}); }
 

@@ -14,33 +14,13 @@ namespace allfold::bootstrap {
 namespace {
 
 using enum ErrorCode;
-using Ranks = std::vector<int>;
 
-class ChannelTest : public TransportTest {
- protected:
-  static void Run(int size, const std::function<void(TestRank&)>& body,
-                  std::chrono::nanoseconds timeout = kPatience) {
-    RunTestRanks(size, body, {timeout, GetParam()});
-  }
-
-  // Runs one rank, on a thread or in a process that the test has made.
-  void As(int rank, int size, const std::function<void(TestRank&)>& body,
-          std::chrono::nanoseconds timeout = kPatience) const {
-    TestRank self;
-    self.rank = rank;
-    self.channel = JoinTestRank(id_, rank, size, {&self.health, timeout, {}});
-    body(self);
-  }
-
-  void As(const Ranks& ranks, int size, const std::function<void(TestRank&)>& body,
-          std::chrono::nanoseconds timeout = kPatience) const {
-    RunThreads(std::ssize(ranks), [&](int index) { As(ranks[index], size, body, timeout); });
-  }
-
- private:
-  const UniqueId id_ = GenerateUniqueId(GetParam());
-};
+class ChannelTest : public RanksTest {};
 INSTANTIATE_TEST_SUITE_P(, ChannelTest, Transports(), TransportName);
+
+// These take their time, so one transport must do.
+class SlowChannelTest : public ChannelTest {};
+INSTANTIATE_TEST_SUITE_P(, SlowChannelTest, testing::Values("127.0.0.1"), TransportName);
 
 std::string Payload(int seed, size_t size) {
   std::mt19937 random(seed);
@@ -48,19 +28,6 @@ std::string Payload(int seed, size_t size) {
   for (char& byte : bytes) byte = static_cast<char>(random());
   while (bytes.size() < size) bytes += bytes;
   return bytes.substr(0, size);
-}
-
-Ranks Without(int absent, int size) {
-  Ranks ranks;
-  for (int rank = 0; rank < size; ++rank) {
-    if (rank != absent) ranks.push_back(rank);
-  }
-  return ranks;
-}
-
-void Die(TestRank& self) {
-  self.channel->Barrier("joined");
-  (void)raise(SIGKILL);
 }
 
 TEST_P(ChannelTest, GathersEverySizeAndRankZeroMayLeaveAtOnce) {
@@ -103,6 +70,92 @@ TEST_P(ChannelTest, DifferentTopicsAreAMismatch) {
   Run(2, [](TestRank& self) {
     ExpectError(kMismatch, 1, "\"restart\"",
                 [&] { self.channel->Barrier(self.rank == 0 ? "restart" : "shutdown"); });
+  });
+}
+
+TEST_P(ChannelTest, TheRankWhoseTopicDiffersFromTheMajorityIsNamed) {
+  for (const int odd : {0, 1, 3}) {
+    for (const bool first : {true, false}) {
+      Run(4, [&](TestRank& self) {
+        if ((self.rank == odd) != first) std::this_thread::sleep_for(kShort / 10);
+        ExpectError(kMismatch, odd, "rank " + std::to_string(odd) + " is at \"odd\\x1b\"",
+                    [&] { self.channel->Barrier(self.rank == odd ? "odd\x1b" : "usual"); });
+      });
+    }
+  }
+}
+
+TEST_P(SlowChannelTest, WithoutAMajorityOfTopicsNobodyIsNamed) {
+  for (const int callers : {4, 2}) {
+    Run(4, [&](TestRank& self) {
+      ExpectError(kMismatch, kNoRank, "same calls", [&] {
+        if (self.rank >= callers) AwaitFailure(self.health);
+        self.channel->Barrier(self.rank % 2 == 0 ? "even" : "odd");
+      });
+    });
+  }
+}
+
+TEST_P(ChannelTest, ATimeoutNamesTheMissingRankAndNotABusyRankZero) {
+  Run(
+      3,
+      [](TestRank& self) {
+        ExpectError(kTimeout, 2, "did not arrive", [&] {
+          if (self.rank == 0) self.channel->Contribute("step", "");
+          if (self.rank != 1) AwaitFailure(self.health);
+          self.channel->Barrier("step");
+        });
+      },
+      kShort);
+}
+
+TEST_P(SlowChannelTest, TimeInWhichAWaiterWasStoppedDoesNotCount) {
+  constexpr std::chrono::seconds kLimit(1);
+  for (const int waiter : {0, 1}) {
+    Process process([&] {
+      As(
+          waiter, 2,
+          [](TestRank& self) {
+            self.channel->SetProgress(1);
+            self.channel->Barrier("resumed");
+          },
+          kLimit);
+    });
+    As(
+        1 - waiter, 2,
+        [&](TestRank& self) {
+          Eventually([&] { return self.channel->Survey(kPatience)[waiter] == 1; });
+          process.Signal(SIGSTOP);
+          std::this_thread::sleep_for(kLimit + kShort);
+          process.Signal(SIGCONT);
+          std::this_thread::sleep_for(kShort / 6);
+          self.channel->Barrier("resumed");
+        },
+        kLimit);
+    EXPECT_TRUE(process.Passes());
+  }
+}
+
+TEST_P(ChannelTest, AnErrorInADescendantAlsoGivesTheFirstNumber) {
+  Run(5, [](TestRank& self) {
+    std::array<Health, 3> healths;
+    const auto group = self.channel->Split({1, 2, 3, 4}, {&healths[0], kPatience, {}});
+    if (!group) return;
+    const auto inner = group->Split({1, 2, 3}, {&healths[1], kPatience, {}});
+    if (!inner) return;
+    if (self.rank == 2) {
+      healths[1].Fail({kCuda, "no luck", 0});
+      return;
+    }
+    const auto expect = [](const Health& health, int rank, const std::string& message) {
+      ExpectError(kCuda, rank, message, [&] { AwaitFailure(health); });
+      EXPECT_EQ(health.Explain(Error(kCuda, message, rank)).what(), message);
+    };
+    expect(healths[1], 0, "no luck (rank 0 here is rank 2 of the first communicator)");
+    const Channel::Subset rest = inner->Regroup({&healths[2], kPatience, {}});
+    if (self.rank == 3) healths[2].Fail({kCuda, "nor here", 1});
+    expect(healths[2], 1, "nor here (rank 1 here is rank 4 of the first communicator)");
+    EXPECT_EQ(healths[2].ForParent({kCuda, "", 1}).rank(), 2);
   });
 }
 
@@ -209,72 +262,6 @@ TEST_P(ChannelTest, AForkedChildNeitherUsesNorEndsTheChannel) {
   });
   As(0, 2, [](TestRank& self) { self.channel->Barrier("still here"); });
   EXPECT_TRUE(process.Passes());
-}
-
-TEST_P(ChannelTest, AStoppedRankIsNamedAndLeftOutAndGetsNoRival) {
-  for (const int victim : {0, 2}) {
-    Process process([&] {
-      As(
-          victim, 4,
-          [&](TestRank& self) {
-            (void)raise(SIGSTOP);
-            Health health;
-            const ChannelOptions options{&health, kPatience, {}};
-            ExpectError(kTimeout, victim, "left out", [&] { self.channel->Regroup(options); });
-            ExpectError(kInvalidState, kNoRank, "once", [&] { self.channel->Regroup(options); });
-          },
-          kShort);
-    });
-    std::latch failed(3);
-    As(
-        Without(victim, 4), 4,
-        [&](TestRank& self) {
-          process.AwaitStop();
-          EXPECT_FALSE(self.channel->Survey(kShort / 3)[victim].has_value());
-          const std::string bytes(kMaxContribution, 'x');  // More than a Unix socket holds.
-          ExpectError(kTimeout, victim, "did not arrive",
-                      [&] { self.channel->AllGather("a", bytes); });
-          failed.arrive_and_wait();
-          Health health;
-          // One rank's deadline serves all.
-          const auto timeout = self.rank == 3 ? std::chrono::seconds(2) : kPatience;
-          const Channel::Subset survivors = self.channel->Regroup({&health, timeout, {}});
-          EXPECT_EQ(survivors.members, Without(victim, 4));
-          EXPECT_EQ(survivors.channel->AllGatherValue("old ranks", self.rank), survivors.members);
-        },
-        kShort);
-    EXPECT_TRUE(process.Passes());
-  }
-}
-
-TEST_P(ChannelTest, SurvivorsRegroupAtDifferentTimesAndAgain) {
-  const Process first([&] { As(0, 7, Die); });
-  const Process second([&] {
-    As(3, 7, [](TestRank& self) {
-      self.channel->Barrier("joined");
-      Eventually([&] { return self.health.failed(); });
-      std::this_thread::sleep_for(kShort);  // Dies while the others wait for it.
-      (void)raise(SIGKILL);
-    });
-  });
-  As({1, 2, 4, 5, 6}, 7, [](TestRank& self) {
-    self.channel->Barrier("joined");
-    ExpectError(kPeerLost, 0, "was lost", [&] { AwaitFailure(self.health); });
-    std::this_thread::sleep_for(kShort * (6 - self.rank) / 10);
-    Health health;
-    const Channel::Subset five = self.channel->Regroup({&health, std::chrono::hours(1), {}});
-    self.channel.reset();
-    EXPECT_EQ(five.members, (Ranks{1, 2, 4, 5, 6}));
-    EXPECT_EQ(five.channel->AllGatherValue("old ranks", self.rank), five.members);
-
-    if (self.rank == 1) health.Fail({kAborted, "again"});
-    ExpectError(kAborted, kNoRank, "again", [&] { AwaitFailure(health); });
-    if (self.rank == 1 || self.rank == 5) return;
-    Health last;
-    const Channel::Subset three = five.channel->Regroup({&last, std::chrono::hours(1), {}});
-    EXPECT_EQ(three.members, (Ranks{1, 2, 4}));
-    EXPECT_EQ(three.channel->AllGatherValue("old ranks", self.rank), (Ranks{2, 4, 6}));
-  });
 }
 
 TEST_P(ChannelTest, GroupsOverlapNestAndOutliveTheirParent) {

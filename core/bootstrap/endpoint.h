@@ -30,8 +30,9 @@ class Endpoint {
   bool is_loopback() const;
   bool is_wildcard() const;
 
-  // These three are for TCP.
+  // These are for TCP.
   std::string host() const;
+  std::string bare_host() const { return host().substr(0, host().find('%')); }  // No interface.
   uint16_t port() const;
   Endpoint WithPort(uint16_t port) const;
 

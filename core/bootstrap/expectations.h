@@ -2,9 +2,11 @@
 #ifndef ALLFOLD_CORE_BOOTSTRAP_EXPECTATIONS_H_
 #define ALLFOLD_CORE_BOOTSTRAP_EXPECTATIONS_H_
 
+#include <arpa/inet.h>
 #include <dirent.h>
 #include <gtest/gtest.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -14,7 +16,9 @@
 #include <string>
 #include <thread>
 #include <utility>
+#include <vector>
 
+#include "core/bootstrap/endpoint.h"
 #include "core/bootstrap/test_ranks.h"
 
 namespace allfold::bootstrap {
@@ -59,6 +63,12 @@ inline int CountEntries(const char* folder) {
   return count;
 }
 
+inline void LimitDescriptors(int spare) {
+  const auto most = static_cast<rlim_t>(CountEntries("/proc/self/fd") + spare);
+  const rlimit limit{most, most};
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+}
+
 // Runs `body` in a child process, which does not outlive the test.
 class Process {
  public:
@@ -81,6 +91,8 @@ class Process {
     siginfo_t info{};
     waitid(P_PID, pid_, &info, WSTOPPED | WEXITED | WNOWAIT);
   }
+
+  void Signal(int number) const { kill(pid_, number); }
 
   // Wakes the process if it is stopped, and says whether it then ends with no failure.
   bool Passes() {
@@ -112,6 +124,73 @@ class TransportTest : public testing::TestWithParam<const char*> {
   int descriptors_ = 0;
   int threads_ = 0;
 };
+
+using Ranks = std::vector<int>;
+
+class RanksTest : public TransportTest {
+ protected:
+  static void Run(int size, const std::function<void(TestRank&)>& body,
+                  std::chrono::nanoseconds timeout = kPatience) {
+    RunTestRanks(size, body, {timeout, GetParam()});
+  }
+
+  // Runs one rank, on a thread or in a process that the test has made.
+  void As(int rank, int size, const std::function<void(TestRank&)>& body,
+          std::chrono::nanoseconds timeout = kPatience) const {
+    TestRank self;
+    self.rank = rank;
+    self.channel = JoinTestRank(id_, rank, size, {&self.health, timeout, {}});
+    body(self);
+  }
+
+  void As(const Ranks& ranks, int size, const std::function<void(TestRank&)>& body,
+          std::chrono::nanoseconds timeout = kPatience) const {
+    RunThreads(std::ssize(ranks), [&](int index) { As(ranks[index], size, body, timeout); });
+  }
+
+ private:
+  const UniqueId id_ = GenerateUniqueId(GetParam());
+};
+
+inline Ranks Without(int absent, int size) {
+  Ranks ranks;
+  for (int rank = 0; rank < size; ++rank) {
+    if (rank != absent) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+inline void Die(TestRank& self) {
+  self.channel->Barrier("joined");
+  (void)raise(SIGKILL);
+}
+
+inline void Freeze(TestRank& self) {
+  self.channel->Barrier("joined");
+  (void)raise(SIGSTOP);
+}
+
+inline Endpoint Ipv4(const char* host, uint16_t port) {
+  sockaddr_in address{};
+  address.sin_family = AF_INET;
+  inet_pton(AF_INET, host, &address.sin_addr);
+  return Endpoint({reinterpret_cast<const char*>(&address), sizeof address}).WithPort(port);
+}
+
+// Where this process listens.
+inline std::vector<Endpoint> Listeners() {
+  std::vector<Endpoint> found;
+  for (int fd = 0; fd < 1024; ++fd) {
+    int listens = 0;
+    socklen_t size = sizeof listens;
+    if (getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size) != 0 || listens == 0) continue;
+    sockaddr_storage address{};
+    size = sizeof address;
+    getsockname(fd, reinterpret_cast<sockaddr*>(&address), &size);
+    found.emplace_back(std::string_view(reinterpret_cast<const char*>(&address), size));
+  }
+  return found;
+}
 
 inline auto Transports() { return testing::Values("", "127.0.0.1"); }
 

@@ -72,7 +72,7 @@ TEST(FuzzTest, MutatedMessagesAndIdsKeepTheInvariants) {
   const UniqueId id = EncodeId({std::string(kSecretSize, 's'), {"head", 80}});
   const std::vector<std::string> seeds = {
       std::string(id.begin(), id.end()),
-      Encode({Kind::kHello, {1, 2, 3}, {"address"}}) + Encode({Kind::kHeartbeat}) +
+      Encode({Kind::kHello, {1, 2, 3}, {"address"}}) + Encode({Kind::kLeftOut}) +
           Encode({Kind::kResult, {}, {"", std::string(300, 'x')}}),
       Encode(FailureMessage({kTimeout, "late", 3}))};
   std::mt19937 random(1);

@@ -41,6 +41,7 @@ class Dial {
   State Advance(const Poller& poller);
 
   Link& link() { return link_; }
+  const Link& link() const { return link_; }
 
  private:
   State Answer(const Message& message);
@@ -51,8 +52,8 @@ class Dial {
   State state_ = State::kPending;
 };
 
-// A listener that lets proven peers in and drops all else. Between calls of Advance, connections
-// wait in the kernel's queue, which shows their diallers that this process is alive.
+// A listener that lets proven peers in and drops all else. Strangers can neither keep a peer out,
+// nor hold more than a few descriptors, nor hold those for long.
 class Gate {
  public:
   struct Arrival {
@@ -67,16 +68,22 @@ class Gate {
   bool is_open() const { return listener_.valid(); }
 
   void Watch(Poller& poller) const;
-  // Has room for `expected` handshakes at once, and for some strangers.
+  // When Advance is due, if nothing that is watched stirs before.
+  Clock::time_point next_timer() const;
+
+  // Has room for `expected` handshakes at once, and for some strangers. Unless it is starved, it
+  // has then read every letter that its kernel had when the poller looked.
   std::vector<Arrival> Advance(const Poller& poller, const Credentials& credentials,
                                size_t expected);
+
+  // Whether connections wait for which there is no descriptor.
+  bool starved() const { return starved_; }
 
   // How many connections have failed to prove the key.
   int denials() const { return denials_; }
 
-  // A kLeftOut message needs no handshake, as its sender may be gone before it is read.
-  void ExpectNotice(std::string proof) { notice_ = std::move(proof); }
-  bool has_notice() const { return has_notice_; }
+  // Those that the last Advance read; see letters.h. Their seals are not checked.
+  const std::vector<Message>& letters() const { return letters_; }
 
  private:
   struct Caller {
@@ -86,17 +93,19 @@ class Gate {
     bool proven = false;
   };
 
-  void AcceptAll(const Credentials& credentials, size_t room, std::vector<Arrival>& arrivals);
+  void AcceptAll(const Credentials& credentials, size_t expected, std::vector<Arrival>& arrivals);
   // Returns whether the caller is still on its way in.
   bool Serve(Caller& caller, const Credentials& credentials, std::vector<Arrival>& arrivals);
-  bool DropOldest(Clock::duration minimum_age);
+  // Returns false if all callers are proven.
+  bool MakeRoom();
+  void Drop(std::list<Caller>::iterator caller);
 
   Socket listener_;
   std::list<Caller> callers_;  // Oldest first.
-  bool starved_ = false;       // Of descriptors, at the last attempt to accept.
+  bool starved_ = false;
+  Clock::time_point starved_since_;
   int denials_ = 0;
-  std::string notice_;
-  bool has_notice_ = false;
+  std::vector<Message> letters_;
 };
 
 }  // namespace allfold::bootstrap

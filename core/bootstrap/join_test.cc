@@ -131,7 +131,7 @@ TEST_P(JoinTest, StraysDoNotDisturb) {
     }
     std::vector<Link> strays(200);
     for (Link& stray : strays) stray = Link(Rendezvous());
-    EXPECT_TRUE(Eventually([&] { return strays[0].Pump(), strays[0].ended(); }));
+    EXPECT_TRUE(Eventually([&] { return strays[100].Pump(), strays[100].ended(); }));
     Join(1, 2);
   });
 }

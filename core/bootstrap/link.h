@@ -47,6 +47,11 @@ class Link {
   bool ended() const { return !socket_.valid(); }
   bool backlogged() const { return !queue_.empty(); }
 
+  // Whether the peer's kernel has all that was sent.
+  bool delivered() const {
+    return !ended() && error_ == 0 && !backlogged() && !socket_.HasBytesInFlight();
+  }
+
   // The first errno, or 0 if there was none.
   int error() const { return error_; }
 

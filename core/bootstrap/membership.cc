@@ -1,6 +1,7 @@
 #include "core/bootstrap/membership.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "core/bootstrap/crypto.h"
@@ -9,55 +10,66 @@
 namespace allfold::bootstrap {
 namespace {
 
-Membership Read(const Message& welcome, int rank, Gate gate, const Credentials& credentials) {
-  Membership made;
-  for (size_t i = 0; i < welcome.numbers.size(); ++i) {
-    if (welcome.numbers[i] == rank) made.rank = static_cast<int>(i);
-    made.members.push_back(static_cast<int>(welcome.numbers[i]));
-    made.directory.addresses.emplace_back(welcome.parts[i]);
+std::string KeyOf(const Credentials& credentials, std::string_view nonce) {
+  return Hmac(credentials.key, "channel" + std::string(nonce));
+}
+
+bool SamePlace(const Endpoint& left, const Endpoint& right) {
+  return left.bare_host() == right.bare_host() && left.port() == right.port();
+}
+
+// Whether no one address of rank 0's machine serves all ranks. Its loopback addresses count as one.
+bool CameToSeveralAddresses(const std::vector<Guest>& guests) {
+  std::set<std::string> hosts;
+  for (const Guest& guest : guests) {
+    const Endpoint local = guest.link.socket().local();
+    hosts.insert(!local.is_tcp() || local.is_loopback() ? "" : local.host());
   }
-  made.directory.key = Hmac(credentials.key, "channel" + welcome.parts.back());
-  made.directory.gate = std::move(gate);
-  made.directory.gate.ExpectNotice(made.directory.NoticeFor(made.rank));
-  return made;
+  return hosts.size() > 1;
 }
 
 }  // namespace
 
-Credentials Directory::CredentialsFor(const std::string& purpose) const {
-  return {Hmac(key, purpose)};
-}
-
-std::string Directory::NoticeFor(int rank) const { return Hmac(key, "without " + RankName(rank)); }
-
-Gate OpenGateBeside(const Endpoint& endpoint) { return Gate(ListenOnFirst({endpoint.Sibling()})); }
-
-Membership Welcome(int rank, std::vector<Guest> guests, Gate gate, const Credentials& credentials) {
-  Message welcome{Kind::kWelcome, {rank}, {gate.endpoint().bytes()}};
-  for (const Guest& guest : guests) {
-    welcome.numbers.push_back(guest.rank);
-    welcome.parts.push_back(guest.address);
+Membership Welcome(std::vector<Guest> guests, const Endpoint& listener,
+                   const Credentials& credentials) {
+  const std::string nonce = RandomBytes(32);
+  const bool several = CameToSeveralAddresses(guests);
+  // A rank that is alone needs no port.
+  const Endpoint used =
+      guests.empty() ? Endpoint::Abstract(nonce) : guests[0].link.socket().local();
+  Membership made{
+      .size = static_cast<int>(guests.size()) + 1,
+      .links = {},
+      .key = KeyOf(credentials, nonce),
+      .bearings = {.home = several ? listener : used, .way = used, .beside_host = true}};
+  for (Guest& guest : guests) {
+    const Socket& socket = guest.link.socket();
+    guest.link.Send({Kind::kWelcome,
+                     {several ? 1 : 0},
+                     {nonce, socket.local().bytes(), socket.peer().bytes(), listener.bytes()}});
+    made.links[guest.rank] = std::move(guest.link);
   }
-  welcome.parts.push_back(RandomBytes(32));
-
-  Membership made = Read(welcome, rank, std::move(gate), credentials);
-  const Frame frame = MakeFrame(welcome);
-  made.links.emplace_back();
-  for (Guest& guest : guests) made.links.emplace_back(std::move(guest.link)).Send(frame);
   return made;
 }
 
-Membership Enter(int rank, int host, const Endpoint& dialled, const Message& welcome, Link link,
-                 Gate gate, const Credentials& credentials) {
-  if (welcome.kind != Kind::kWelcome || welcome.parts.size() != welcome.numbers.size() + 1 ||
-      welcome.Number(0) != host || std::ranges::count(welcome.numbers, rank) != 1) {
-    throw MalformedError(host);
+Membership Enter(int rank, int size, const Message& welcome, Link link,
+                 const Credentials& credentials) {
+  if (welcome.kind != Kind::kWelcome || welcome.parts.size() != 4) throw MalformedError(0);
+  const Endpoint local = link.socket().local();
+  const Endpoint way = link.socket().peer();
+  if (way.size() == 0) throw LostError(0);
+  Bearings bearings{.home = local, .way = way, .beside_host = true};
+  if (local.is_tcp()) {
+    bearings.translated =
+        !SamePlace(way, Endpoint(welcome.Part(1))) || !SamePlace(local, Endpoint(welcome.Part(2)));
+    bearings.beside_host =
+        !bearings.translated && (way.is_loopback() || way.bare_host() == local.bare_host());
+    // The others may not reach the address that this rank came through. They do reach rank 0's.
+    const bool widens = bearings.beside_host && welcome.Number(0) == 1;
+    bearings.home = (widens ? Endpoint(welcome.Part(3)) : local).WithPort(way.port());
   }
-  Membership made = Read(welcome, rank, std::move(gate), credentials);
-  // A host that listens on a wildcard, or behind a translated address, does not know its own.
-  Endpoint& hosts = made.directory.addresses[0];
-  if (dialled.is_tcp()) hosts = dialled.WithPort(hosts.port());
-  made.links.push_back(std::move(link));
+  Membership made{rank, size, {}, KeyOf(credentials, welcome.Part(0)), bearings};
+  made.links[0] = std::move(link);
   return made;
 }
 

@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstring>
 
+#include "core/base/parse.h"
 #include "core/bootstrap/channel.h"
 
 namespace allfold::bootstrap {
@@ -64,7 +65,7 @@ std::string Encode(const Message& message) {
 Message FailureMessage(const Error& error) {
   return {Kind::kFailure,
           {static_cast<int64_t>(error.code()), error.rank()},
-          {std::string(error.what()).substr(0, kMaxFailureText)}};
+          {PlainText(error.what(), kMaxFailureText)}};
 }
 
 Error FailureOf(const Message& message) {
@@ -72,7 +73,8 @@ Error FailureOf(const Message& message) {
   const int64_t rank = message.Number(1);
   const bool known = code >= static_cast<int64_t>(ErrorCode::kInvalidArgument) &&
                      code <= static_cast<int64_t>(ErrorCode::kInternal);
-  return {known ? static_cast<ErrorCode>(code) : ErrorCode::kInternal, std::string(message.Part(0)),
+  return {known ? static_cast<ErrorCode>(code) : ErrorCode::kInternal,
+          PlainText(message.Part(0), kMaxFailureText),
           rank >= 0 && rank < kMaxWorldSize ? static_cast<int>(rank) : kNoRank};
 }
 

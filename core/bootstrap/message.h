@@ -27,22 +27,28 @@ enum class Kind : uint8_t {
   kResponse,       // ; nonce, the dialler's proof
   kProof,          // ; the gate's proof
   kDenied,         // ;
-  kHello,          // version, rank, world size, nanoseconds left to wait, timeout; address
+  kHello,          // version, rank, world size, nanoseconds left to wait, timeout;
   kFailure,        // code, rank; message
-  kWelcome,        // each member's former rank; each member's address, nonce
+  kWelcome,        // whether ranks came to several addresses; nonce, the link's two ends, listener
+  kPeer,           // the sender's rank;
+  kLetter,         // ; seal, a frame
   kContribution,   // whether the sender waits for the result; topic, bytes
   kResult,         // ; each rank's bytes
   kOverdue,        // step, the timeout in nanoseconds;
   kGoodbye,        // rank, its count of calls;
-  kSurvey,         // the asker, its serial number;
-  kProgress,       // the asker, its serial number, rank, progress;
-  kRollCall,       // rank, nanoseconds left to wait; address
-  kHeartbeat,      // ;
-  kLeftOut,        // ; proof
+  kSurvey,         // serial number, patience in nanoseconds;
+  kSurveying,      // serial number;
+  kPing,           // round;
+  kProgress,       // round, progress;
+  kFindings,       // serial number, each rank's progress; a '1' for each rank that answered
+  kRollCall,    // whether it asks for an answer, round, nanoseconds left; address, suspects, list
+  kLeftOut,     // ;
+  kNoQuorum,    // how many ranks were present;
+  kSuccession,  // each survivor's rank; each survivor's address
 };
 
 struct Message {
-  Kind kind = Kind::kHeartbeat;
+  Kind kind = Kind::kDenied;
   std::vector<int64_t> numbers{};
   std::vector<std::string> parts{};
 
@@ -63,8 +69,8 @@ Error FailureOf(const Message& message);
 // Cuts a byte stream into messages. It never allocates on the word of a length field.
 class Parser {
  public:
-  // Frames must be short until the peer has proved who it is.
-  static constexpr size_t kStrangerLimit = 256;
+  // Frames must be short until the peer has proved who it is. A letter with a failure fits.
+  static constexpr size_t kStrangerLimit = 4608;
 
   void Trust();
   void Feed(std::string_view bytes);

@@ -8,6 +8,7 @@
 #include "core/base/parse.h"
 #include "core/base/stopwatch.h"
 #include "core/bootstrap/resolver.h"
+#include "core/bootstrap/roster.h"
 #include "core/bootstrap/waiting.h"
 
 namespace allfold::bootstrap {
@@ -16,9 +17,11 @@ namespace {
 using std::chrono::milliseconds;
 using std::chrono::nanoseconds;
 
-// After a mismatch the host waits this long for the other ranks, so that they hear of it too.
+// After a mismatch the host waits this long for the other ranks, so that they hear of it too,
+// and to see who is the odd one out.
 constexpr std::chrono::seconds kMismatchHold(1);
 constexpr std::chrono::seconds kOccupantPatience(1);
+constexpr milliseconds kShortestStop(500);  // Less may be a busy machine.
 constexpr size_t kMaxNamedRanks = 8;
 
 // The kernel repeats an unanswered call ever more rarely, and would miss a machine that comes up.
@@ -27,11 +30,6 @@ constexpr std::chrono::seconds kTimeToConnect(4);
 // The longest that a visitor sleeps; see SliceFor.
 constexpr milliseconds kLongestSleep = 8 * kSlice;
 
-// Each side's deadlines are readings of its own stopwatch, capped so that they can be added to.
-nanoseconds Capped(nanoseconds time) {
-  return std::clamp<nanoseconds>(time, {}, std::chrono::years(100));
-}
-
 // The host's side: who has come, and what is wrong with them.
 class Reception {
  public:
@@ -39,7 +37,7 @@ class Reception {
       : meeting_(meeting), options_(options), deadline_(Capped(options.timeout) - meeting.waited) {}
 
   std::vector<Guest> Collect(Gate& gate) {
-    while (guests_.size() + rejected_.size() + 1 < meeting_.members.size()) {
+    while (roster_.awaited() > 0) {
       CheckWait(options_, meeting_.rank);
       const bool expired = stopwatch_.Elapsed() >= deadline_;
       Poller poller;
@@ -51,13 +49,12 @@ class Reception {
         if (const std::optional<Message> last = guest.link.Next()) throw FailureOf(*last);
         if (guest.link.ended()) throw LostError(rank);
       }
-      for (Gate::Arrival& arrival :
-           gate.Advance(poller, meeting_.credentials, meeting_.members.size())) {
+      for (Gate::Arrival& arrival : gate.Advance(poller, meeting_.credentials, roster_.awaited())) {
         Admit(arrival);
       }
       if (expired) break;
     }
-    if (mismatch_) throw Error(*mismatch_);
+    if (const std::optional<Error> fault = roster_.Fault()) throw Error(*fault);
     if (guests_.size() + 1 < meeting_.members.size()) throw MissingError(gate);
     std::vector<Guest> guests;
     guests.reserve(guests_.size());
@@ -67,7 +64,7 @@ class Reception {
 
   // Tells all who have come, and returns the first cause.
   Error Dismiss(const Error& error) {
-    Error cause = mismatch_.value_or(error);
+    Error cause = roster_.Fault().value_or(error);
     for (auto& [rank, guest] : guests_) rejected_.push_back(std::move(guest.link));
     for (Link& link : rejected_) link.Send(FailureMessage(cause));
     CloseAll(rejected_);
@@ -78,14 +75,13 @@ class Reception {
   void Admit(Gate::Arrival& arrival) {
     const Message& hello = arrival.greeting;
     if (hello.kind != Kind::kHello) return;
-    if (std::optional<Error> fault = FaultIn(hello)) {
-      if (!mismatch_) mismatch_ = std::move(fault);
+    if (!roster_.Add(hello)) {
       deadline_ = std::min(deadline_, stopwatch_.Elapsed() + kMismatchHold);
       rejected_.push_back(std::move(arrival.link));
       return;
     }
     const auto rank = static_cast<int>(hello.Number(1));
-    guests_[rank] = {rank, std::move(arrival.link), std::string(hello.Part(0))};
+    guests_[rank] = {rank, std::move(arrival.link)};
     const nanoseconds theirs = stopwatch_.Elapsed() + Capped(nanoseconds(hello.Number(3)));
     if (theirs < deadline_) {
       deadline_ = theirs;
@@ -94,30 +90,7 @@ class Reception {
     }
   }
 
-  std::optional<Error> FaultIn(const Message& hello) const {
-    const int rank = static_cast<int>(std::clamp<int64_t>(hello.Number(1), kNoRank, kMaxWorldSize));
-    const auto differs = [&](const std::string& what, int64_t theirs, int64_t ours) {
-      return Error(ErrorCode::kMismatch,
-                   RankName(rank) + " has " + what + " " + std::to_string(theirs) + " but " +
-                       RankName(meeting_.rank) + " has " + std::to_string(ours) +
-                       "; every rank must have the same",
-                   rank);
-    };
-    const auto size = std::ssize(meeting_.members);
-    if (hello.Number(0) != kProtocolVersion) {
-      return differs("allfold protocol version", hello.Number(0), kProtocolVersion);
-    }
-    if (hello.Number(2) != size) return differs("world size", hello.Number(2), size);
-    if (!std::ranges::binary_search(meeting_.members, rank)) return MalformedError(rank);
-    if (rank != meeting_.rank && !guests_.contains(rank)) return std::nullopt;
-    return Error(
-        ErrorCode::kMismatch,
-        "duplicate rank: " + RankName(rank) +
-            " joined twice; give each rank its own number, and each job its own ID or port",
-        rank);
-  }
-
-  Error MissingError(const Gate& gate) const {
+  Error MissingError(const Gate& gate) {
     std::vector<int> missing;
     for (const int rank : meeting_.members) {
       if (rank != meeting_.rank && !guests_.contains(rank)) missing.push_back(rank);
@@ -129,15 +102,21 @@ class Reception {
     if (missing.size() > kMaxNamedRanks) {
       note += " and " + std::to_string(missing.size() - kMaxNamedRanks) + " more";
     }
-    if (gate.denials() > 0 && !meeting_.is_split) {
+    if (gate.denials() > 0) {
       note += "; connections with a wrong token or ID: " + std::to_string(gate.denials());
     }
-    return Annotated(TimeoutError(least_patient_, missing[0], least_timeout_),
-                     note + meeting_.advice);
+    const Error late = TimeoutError(least_patient_, missing[0], least_timeout_);
+    if (Clock::now() - opened_ - stopwatch_.Elapsed() < kShortestStop) {
+      return Annotated(late, note + meeting_.advice);
+    }
+    return Annotated(
+        {late.code(), late.what()},
+        note + "; rank 0 was stopped for a while, so others may have come and given up");
   }
 
   const Meeting& meeting_;
   const ChannelOptions& options_;
+  const Clock::time_point opened_ = Clock::now();
   Stopwatch stopwatch_{kSlice};
   // The earliest of all ranks' deadlines, whose it is, and that rank's timeout.
   nanoseconds deadline_;
@@ -145,7 +124,7 @@ class Reception {
   nanoseconds least_timeout_ = options_.timeout;
   std::map<int, Guest> guests_;
   std::vector<Link> rejected_;
-  std::optional<Error> mismatch_;
+  Roster roster_{static_cast<int>(meeting_.members.size())};
 };
 
 // A visitor's side.
@@ -186,16 +165,13 @@ class Visitor {
 
   Membership Greet() {
     try {
-      Gate gate = OpenGateBeside(link_.ended() ? dialled_ : link_.socket().local());
       link_.Send({Kind::kHello,
                   {kProtocolVersion, meeting_.rank, std::ssize(meeting_.members),
-                   (deadline_ - stopwatch_.Elapsed()).count(), options_.timeout.count()},
-                  {gate.endpoint().bytes()}});
+                   (deadline_ - stopwatch_.Elapsed()).count(), options_.timeout.count()}});
       const Message answer = Await();
       if (answer.kind == Kind::kFailure) throw FailureOf(answer);
-      if (!std::ranges::equal(answer.numbers, meeting_.members)) throw MalformedError(host());
-      return Enter(meeting_.rank, host(), dialled_, answer, std::move(link_), std::move(gate),
-                   meeting_.credentials);
+      return Enter(meeting_.rank, static_cast<int>(meeting_.members.size()), answer,
+                   std::move(link_), meeting_.credentials);
     } catch (const Error& error) {
       link_.Send(FailureMessage(error));
       CloseAll({&link_, 1});
@@ -255,7 +231,7 @@ class Visitor {
   Dial::State Advance(Attempt& attempt, const Poller& poller) {
     const Dial::State state = attempt.dial.Advance(poller);
     if (state == Dial::State::kOpen) link_ = std::move(attempt.dial.link());
-    const bool denied = state == Dial::State::kDenied && !meeting_.is_split;
+    const bool denied = state == Dial::State::kDenied;
     if (denied || state == Dial::State::kOpen) dialled_ = attempt.endpoint;
     denied_ = denied_ || denied;
     return state;
@@ -307,12 +283,12 @@ std::string AdviceOn(const HostPort& address, const Endpoint& endpoint) {
 Membership Host(const Meeting& meeting, Gate& gate, const ChannelOptions& options) {
   Reception reception(meeting, options);
   try {
-    Gate own = OpenGateBeside(gate.endpoint());
+    const Endpoint listener = gate.endpoint();
     std::vector<Guest> guests = reception.Collect(gate);
-    if (!meeting.is_split) gate = {};
-    return Welcome(meeting.rank, std::move(guests), std::move(own), meeting.credentials);
+    gate = {};
+    return Welcome(std::move(guests), listener, meeting.credentials);
   } catch (const Error& error) {
-    if (!meeting.is_split) gate = {};
+    gate = {};
     throw reception.Dismiss(error);
   }
 }

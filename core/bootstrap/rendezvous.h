@@ -18,10 +18,7 @@ struct Meeting {
   Credentials credentials;
   std::vector<int> members;  // Sorted. The first is the host.
   int rank = 0;              // One of the members.
-  // Whether the gate is an existing channel's. That turns a key away while it serves another
-  // purpose, and stays open afterwards.
-  bool is_split = false;
-  std::string advice{};  // For the timeout's message.
+  std::string advice{};      // For the timeout's message.
   // Stands in for `endpoints`. A visitor resolves it again and again, until it gets in.
   std::optional<HostPort> address{};
   std::chrono::nanoseconds waited{};  // How much of its timeout the host has used to open its gate.
@@ -31,7 +28,7 @@ struct Meeting {
 // What to say if `address`, which stands for `endpoint`, may be the reason for a timeout.
 std::string AdviceOn(const HostPort& address, const Endpoint& endpoint);
 
-// The host's side. Unless this is a split, the gate is closed before any rank hears the outcome, so
+// The host's side. The gate is closed before any rank hears the outcome, so
 // that none can bring its next join to this one.
 Membership Host(const Meeting& meeting, Gate& gate, const ChannelOptions& options);
 

@@ -1,212 +1,328 @@
 #include "core/bootstrap/roll_call.h"
 
 #include <algorithm>
+#include <functional>
 #include <optional>
+#include <string>
 #include <utility>
 
+#include "core/base/stopwatch.h"
 #include "core/bootstrap/waiting.h"
 
 namespace allfold::bootstrap {
 namespace {
 
-// A rank is present while it is heard from: one can be stopped after it has answered.
-constexpr std::chrono::milliseconds kHeartbeatPeriod(200);
-constexpr std::chrono::seconds kSilence = kGrace;
+using Time = std::chrono::nanoseconds;  // On the stopwatch, so this rank's own stops do not count.
 
-// How long a rank must have led before it leaves anyone out, so that the others can turn to it.
+constexpr std::chrono::milliseconds kAskingPeriod(200);
+constexpr std::chrono::seconds kSilence(2);
+
+// How long a leader must have asked everyone before it leaves anyone out.
 constexpr std::chrono::seconds kSettling(1);
 
+Error NoQuorumError(int64_t present, int size) {
+  return {ErrorCode::kPeerLost,
+          "the survivors have no quorum: only " + std::to_string(present) + " of " +
+              std::to_string(size) +
+              " ranks answered, and the option quorum asks for more than half; the others are "
+              "dead, or may be going on beyond a partition"};
+}
+
 struct Peer {
-  std::optional<Dial> dial;  // Until it is open, and becomes `outgoing`.
-  Link outgoing;
-  Link incoming;
-  std::string address;  // From the roll call on `incoming`.
-  Clock::time_point heard;
-  Clock::time_point next_dial;
-  bool dead = false;
+  std::optional<Time> heard;
+  std::string address;  // Of its gate in the new channel.
+  Time next_ask{};
+  int64_t asked = 0;  // Rounds.
+  int64_t answered = 0;
+  bool suspect = false;  // Some rank has seen it go, or its link close.
+  bool left_out = false;
 };
 
 class Survivor {
  public:
-  Survivor(int rank, Directory directory, const ChannelOptions& options)
-      : rank_(rank),
-        directory_(std::move(directory)),
+  Survivor(Mesh& mesh, const ChannelOptions& options)
+      : mesh_(mesh),
+        rank_(mesh.rank()),
         options_(options),
-        credentials_(directory_.CredentialsFor("regroup")),
-        next_gate_(OpenGateBeside(directory_.gate.endpoint())),
-        peers_(directory_.addresses.size()),
-        deadline_(DeadlineAfter(options.timeout)) {}
+        gate_(mesh.directory().OpenGate()),
+        peers_(mesh.size()),
+        deadline_(Capped(options.timeout)) {
+    peers_[rank_].address = gate_.endpoint().bytes();
+  }
 
-  Membership Run() {
+  Succession Run() {
     // Each rank below may lead in turn, and stop.
-    const Clock::time_point limit = deadline_ + (rank_ + 1) * (kSilence + kSettling);
-    for (;;) {
+    const Time limit = deadline_ + (rank_ + 1) * (kSilence + kSettling + kTimeToDeliver) + kGrace;
+    for (Listen({}); !succession_; Listen(Leader() ? SliceFor(options_) : kSlice)) {
       CheckWait(options_, rank_);
-      now_ = Clock::now();
-      Poller poller;
-      Watch(poller);
-      poller.Wait(kSlice);
-      for (int peer = 0; peer < size(); ++peer) {
-        if (std::optional<Membership> entered = Serve(peer, poller)) return std::move(*entered);
-      }
-      Receive(poller);
-      Beat();
-
       if (const std::optional<int> leader = Leader()) {
         if (now_ >= limit) throw TimeoutError(rank_, *leader, options_.timeout);
-        leading_since_ = now_;
-        continue;
+        Follow(*leader);
+      } else if (Seek()) {
+        Lead();
+        if (succession_) break;
       }
-      if (AllAccountedFor() || now_ >= std::max(deadline_, leading_since_ + kSettling)) {
-        return Conclude();
-      }
-      Reach();
     }
+    // The leader may not reach every rank that this one has a link with.
+    for (int rank = 0; rank < size(); ++rank) {
+      if (!std::ranges::binary_search(succession_->members, rank))
+        mesh_.Send(rank, {Kind::kLeftOut});
+    }
+    return std::move(*succession_);
   }
 
  private:
-  int size() const { return static_cast<int>(peers_.size()); }
+  int size() const { return mesh_.size(); }
 
-  // Only a link that the higher rank dialled can carry its welcome.
   bool Present(int rank) const {
     const Peer& peer = peers_[rank];
-    return !(rank < rank_ ? peer.outgoing : peer.incoming).ended() && now_ - peer.heard < kSilence;
+    return rank == rank_ ||
+           (peer.heard && now_ - *peer.heard < kSilence && mesh_.linked(rank) && !peer.left_out);
   }
 
+  bool Out(int rank) const { return peers_[rank].left_out || mesh_.gone(rank); }
+
+  bool Quorate(size_t count) const { return !options_.quorum || 2 * count > peers_.size(); }
+
   std::optional<int> Leader() const {
-    for (int peer = 0; peer < rank_; ++peer) {
-      if (Present(peer)) return peer;
+    for (int rank = 0; rank < rank_; ++rank) {
+      if (Present(rank)) return rank;
     }
     return std::nullopt;
   }
 
-  bool AllAccountedFor() const {
-    for (int peer = 0; peer < size(); ++peer) {
-      if (peer != rank_ && !peers_[peer].dead && !Present(peer)) return false;
+  // A leader that is lost in the middle of sending its list takes with it those who had it. They
+  // are healthy, so the rest fail as they do, and do not go on without them.
+  void CheckProposal() const {
+    if (proposer_ == kNoRank) return;
+    for (int rank = 0; rank < std::ssize(proposal_); ++rank) {
+      if (proposal_[rank] != '1' || rank == proposer_ || !mesh_.gone(rank)) continue;
+      throw Error(
+          ErrorCode::kPeerLost,
+          RankName(proposer_) + " was lost just as it had gathered the survivors; join afresh",
+          proposer_);
+    }
+  }
+
+  void Ask(int rank) {
+    Peer& peer = peers_[rank];
+    mesh_.Want(rank);
+    if (!mesh_.linked(rank) || (now_ < peer.next_ask && peer.asked == round_)) return;
+    peer.next_ask = now_ + kAskingPeriod;
+    peer.asked = round_;
+    Call(rank, true, round_);
+  }
+
+  void Call(int rank, bool asks, int64_t round) {
+    mesh_.Send(rank, {Kind::kRollCall,
+                      {asks ? 1 : 0, round, (deadline_ - now_).count()},
+                      {peers_[rank_].address, suspects_, last_round_ ? list_ : ""}});
+  }
+
+  // How many of the lowest ranks to dial: more, the longer none answers. The pace allows for all
+  // ranks' calling at once, lest a slow answer make everyone dial everyone.
+  int Allowance(Time since) const {
+    const Time pace = 2 * kSlice + std::chrono::milliseconds(size());
+    return 1 << std::min<int64_t>((now_ - since) / pace, 16);
+  }
+
+  // Any lower rank will do to follow, since the lowest dials everyone. Returns true once this rank
+  // asks everyone itself.
+  bool Seek() {
+    int allowance = Allowance(seeking_since_);
+    for (int rank = 0; rank < rank_; ++rank) {
+      if (!Out(rank) && (allowance-- > 0 || mesh_.linked(rank))) Ask(rank);
+    }
+    if (allowance < 0) return false;
+    for (int rank = rank_ + 1; rank < size(); ++rank) {
+      if (!Out(rank)) Ask(rank);
     }
     return true;
   }
 
-  // Dials the lowest ranks that may be alive, and more of them the longer none answers. This keeps
-  // the usual case to two connections a rank. The higher ranks are dialled only to see them die.
-  void Reach() {
-    int allowance = 1 << std::min<int64_t>((now_ - leading_since_) / (2 * kSlice), 16);
+  void Follow(int leader) {
+    seeking_since_ = now_;
+    leading_since_.reset();
+    last_round_.reset();
+    Ask(leader);
+    // One that is lower still may be unable to dial this rank.
+    int allowance = Allowance({});
+    for (int rank = 0; rank < leader && allowance > 0; ++rank) {
+      if (Out(rank) || mesh_.directory().contacts[rank].direct) continue;
+      mesh_.Want(rank);
+      --allowance;
+    }
+  }
+
+  void Lead() {
+    CheckProposal();
+    leading_since_ = leading_since_.value_or(now_);
+    const bool settled = now_ - *leading_since_ >= kSettling;
+    const bool overdue = settled && now_ >= deadline_;
+    std::vector<int> members;
+    std::vector<int> absent;
     for (int rank = 0; rank < size(); ++rank) {
-      Peer& peer = peers_[rank];
-      if (rank == rank_ || peer.dead || Present(rank)) continue;
-      if (!peer.dial && peer.outgoing.ended() && now_ >= peer.next_dial) {
-        peer.dial.emplace(directory_.addresses[rank], credentials_);
-        peer.next_dial = now_ + kSlice;
-      }
-      if (rank < rank_ && --allowance == 0) return;
+      if (!Out(rank)) (Present(rank) ? members : absent).push_back(rank);
+    }
+    // Before any notice, so that a minority spoils nothing for the others.
+    if (!Quorate(members.size() + (overdue ? 0 : absent.size()))) {
+      for (const int rank : members) mesh_.Send(rank, {Kind::kNoQuorum, {std::ssize(members)}});
+      throw NoQuorumError(std::ssize(members), size());
+    }
+    for (const int rank : absent) {
+      if (overdue || (settled && peers_[rank].suspect && !mesh_.linked(rank))) LeaveOut(rank);
+    }
+    if (!absent.empty() || !NoticesDelivered()) {
+      last_round_.reset();
+    } else if (Confirmed(members)) {
+      // Whoever is gone went before this, and so did any notice that it sent.
+      Listen({});
+      if (succession_ || !mesh_.has_read_all()) return;
+      if (std::ranges::all_of(members, [&](int rank) { return Present(rank); })) Conclude(members);
     }
   }
 
-  void Watch(Poller& poller) {
-    directory_.gate.Watch(poller);
-    for (Peer& peer : peers_) {
-      if (peer.dial) peer.dial->link().Watch(poller);
-      peer.outgoing.Watch(poller);
-      peer.incoming.Watch(poller);
-    }
+  void LeaveOut(int rank) {
+    peers_[rank].left_out = true;
+    last_notice_ = now_;
+    mesh_.Send(rank, {Kind::kLeftOut});
+    mesh_.Forget(rank);  // So that a silent rank costs one descriptor.
+    mesh_.Post(rank, {Kind::kLeftOut});
   }
 
-  void AdvanceDial(Peer& peer, const Poller& poller) {
-    if (!peer.dial) return;
-    const Dial::State state = peer.dial->Advance(poller);
-    if (state == Dial::State::kPending) return;
-    peer.dead = state == Dial::State::kRefused;
-    if (state == Dial::State::kOpen) {
-      peer.outgoing = std::move(peer.dial->link());
-      peer.heard = now_;
-      peer.outgoing.Send(
-          {Kind::kRollCall, {rank_, NanosecondsUntil(deadline_)}, {next_gate_.endpoint().bytes()}});
+  // Where a letter may have gone astray, the link must carry the notice.
+  bool NoticesDelivered() const {
+    if (mesh_.posting()) return false;
+    for (int rank = 0; rank < size() && now_ - last_notice_ < kTimeToDeliver; ++rank) {
+      const bool sure = mesh_.directory().contacts[rank].sure();
+      if (peers_[rank].left_out && !sure && !mesh_.delivered(rank)) return false;
     }
-    peer.dial.reset();
+    return true;
   }
 
-  std::optional<Membership> Serve(int rank, const Poller& poller) {
-    Peer& peer = peers_[rank];
-    AdvanceDial(peer, poller);
-    peer.incoming.Pump(poller);
-    while (peer.incoming.Next()) peer.heard = now_;
-    peer.outgoing.Pump(poller);
-    while (const std::optional<Message> message = peer.outgoing.Next()) {
-      peer.heard = now_;
-      if (message->kind != Kind::kWelcome) continue;
-      Membership made = Enter(rank_, rank, directory_.addresses[rank], *message,
-                              std::move(peer.outgoing), std::move(next_gate_), credentials_);
-      if (!std::ranges::is_sorted(made.members) || made.members.back() >= size()) {
-        throw MalformedError(rank);
-      }
-      return made;
+  // One more round of asking, as a rank that has stopped since it answered would fail them all.
+  bool Confirmed(const std::vector<int>& members) {
+    std::string list(peers_.size(), '0');
+    for (const int rank : members) list[rank] = '1';
+    if (std::exchange(list_, list) != list || !last_round_) last_round_ = ++round_;
+    bool confirmed = true;
+    for (const int rank : members) {
+      if (rank == rank_) continue;
+      Ask(rank);
+      confirmed = confirmed && peers_[rank].answered >= *last_round_;
     }
-    return std::nullopt;
+    return confirmed;
   }
 
-  void Receive(const Poller& poller) {
-    for (Gate::Arrival& arrival : directory_.gate.Advance(poller, credentials_, peers_.size())) {
-      const Message& call = arrival.greeting;
-      if (call.kind != Kind::kRollCall || call.Number(0) < 0 || call.Number(0) >= size()) continue;
-      Peer& peer = peers_[call.Number(0)];
-      peer.incoming = std::move(arrival.link);
-      peer.address = call.Part(0);
-      peer.heard = now_;
-      deadline_ = std::min(deadline_, DeadlineAfter(std::chrono::nanoseconds(call.Number(1))));
-    }
-    if (!directory_.gate.has_notice()) return;
-    throw Error(ErrorCode::kTimeout,
-                RankName(rank_) +
-                    " was left out: it was silent until the timeout, and the other survivors went "
-                    "on without it",
-                rank_);
-  }
-
-  void Beat() {
-    if (now_ < next_beat_) return;
-    next_beat_ = now_ + kHeartbeatPeriod;
-    for (int rank = 0; rank < size(); ++rank) {
-      (rank < rank_ ? peers_[rank].outgoing : peers_[rank].incoming).Send({Kind::kHeartbeat});
-    }
-  }
-
-  Membership Conclude() {
-    std::vector<Guest> guests;
-    std::vector<Link> notices;
-    for (int rank = 0; rank < size(); ++rank) {
-      Peer& peer = peers_[rank];
-      if (rank > rank_ && Present(rank)) {
-        guests.push_back({rank, std::move(peer.incoming), peer.address});
-      } else if (rank != rank_ && !peer.dead) {
-        notices.emplace_back(directory_.addresses[rank])
-            .Send({Kind::kLeftOut, {}, {directory_.NoticeFor(rank)}});
-      }
-    }
-    CloseAll(notices);
+  void Listen(std::chrono::milliseconds patience) {
     Poller poller;
-    directory_.gate.Watch(poller);
-    poller.Wait({});
-    Receive(poller);
-    return Welcome(rank_, std::move(guests), std::move(next_gate_), credentials_);
+    const Clock::time_point due = mesh_.Watch(poller);
+    poller.Wait(Until(std::min(due, Clock::now() + patience)));
+    const std::vector<Mesh::Event> events = mesh_.Advance(poller);
+    now_ = stopwatch_.Elapsed();
+    suspects_.clear();
+    for (int rank = 0; rank < size(); ++rank) {
+      const bool suspect = mesh_.gone(rank) || mesh_.cut_off(rank);
+      peers_[rank].suspect = peers_[rank].suspect || suspect;
+      suspects_ += suspect ? '1' : '0';
+    }
+    for (const Mesh::Event& event : events) {
+      const Message& message = event.message;
+      if (message.kind == Kind::kLeftOut) throw LeftOutError(rank_);
+      if (message.kind == Kind::kNoQuorum) throw NoQuorumError(message.Number(0), size());
+      if (event.type != Mesh::Event::Type::kMessage || succession_) continue;
+      if (message.kind == Kind::kRollCall) Hear(event.rank, message);
+      if (message.kind == Kind::kSuccession) Accept(event.rank, message);
+    }
+    if (const std::optional<Error>& shortage = mesh_.shortage(); shortage && !succession_) {
+      throw Blame(rank_, *shortage);
+    }
   }
 
+  void Hear(int rank, const Message& call) {
+    Peer& peer = peers_[rank];
+    if (!peer.heard) deadline_ = std::min(deadline_, now_ + Capped(Time(call.Number(2))));
+    peer.heard = now_;
+    peer.address = call.Part(0);
+    const std::string_view suspects = call.Part(1).substr(0, peers_.size());
+    for (size_t other = 0; other < suspects.size(); ++other) {
+      if (suspects[other] == '1') peers_[other].suspect = true;
+    }
+    if (rank < rank_ && (rank == proposer_ || !call.Part(2).empty())) {
+      proposer_ = rank;
+      proposal_ = call.Part(2).substr(0, peers_.size());
+    }
+    if (call.Number(0) == 1) {
+      Call(rank, false, call.Number(1));
+    } else {
+      peer.answered = call.Number(1);
+    }
+  }
+
+  void Conclude(const std::vector<int>& members) {
+    Message list{Kind::kSuccession, {members.begin(), members.end()}};
+    for (const int rank : members) list.parts.push_back(peers_[rank].address);
+    Succession& made = Succeed(members, list);
+    const Frame frame = MakeFrame(list);
+    for (int guest = 1; guest < std::ssize(members); ++guest) {
+      (made.links[guest] = mesh_.Take(members[guest])).Send(frame);
+    }
+  }
+
+  void Accept(int leader, const Message& list) {
+    const std::vector<int64_t>& ranks = list.numbers;
+    if (ranks.size() != list.parts.size() || list.Number(0) != leader || leader > rank_ ||
+        std::ranges::adjacent_find(ranks, std::greater_equal()) != ranks.end() ||
+        ranks.back() >= size() || !std::ranges::binary_search(ranks, rank_)) {
+      throw MalformedError(leader);
+    }
+    if (!Quorate(ranks.size())) throw NoQuorumError(std::ssize(ranks), size());
+    Succession& made = Succeed({ranks.begin(), ranks.end()}, list);
+    (made.links[0] = mesh_.Take(leader)).Send({Kind::kPeer, {made.rank}});
+  }
+
+  Succession& Succeed(const std::vector<int>& members, const Message& list) {
+    const auto rank = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+    return succession_.emplace(
+        Succession{rank,
+                   members,
+                   {},
+                   mesh_.directory().Descend("survivors", members, list.parts),
+                   std::move(gate_)});
+  }
+
+  Mesh& mesh_;
   const int rank_;
-  Directory directory_;
   const ChannelOptions& options_;
-  const Credentials credentials_;
-  Gate next_gate_;
+  Gate gate_;  // Of the new channel.
   std::vector<Peer> peers_;
-  Clock::time_point deadline_;  // The earliest that this rank has heard of.
-  // Read before each wait, so that a rank that was itself stopped listens before it judges.
-  Clock::time_point now_ = Clock::now();
-  Clock::time_point leading_since_ = now_;
-  Clock::time_point next_beat_;
+  std::string suspects_;  // A '1' for each that this rank has seen for itself.
+  Stopwatch stopwatch_{SliceFor(options_)};
+  Time now_{};
+  Time deadline_;  // The earliest that this rank has heard of.
+  Time seeking_since_{};
+  std::optional<Time> leading_since_;
+  Time last_notice_{};
+  int64_t round_ = 1;
+  std::optional<int64_t> last_round_;  // The one that all members must answer.
+  std::string list_;                   // A '1' for each of those.
+  int proposer_ = kNoRank;             // The latest leader to ask this rank in such a round,
+  std::string proposal_;               // and its list.
+  std::optional<Succession> succession_;
 };
 
 }  // namespace
 
-Membership RollCall(int rank, Directory directory, const ChannelOptions& options) {
-  return Survivor(rank, std::move(directory), options).Run();
+Succession RollCall(Mesh& mesh, const ChannelOptions& options) {
+  return Survivor(mesh, options).Run();
+}
+
+Error LeftOutError(int rank) {
+  return {ErrorCode::kTimeout,
+          RankName(rank) +
+              " was left out: it was stopped, out of reach or busy until the other survivors' "
+              "timeout, and they went on without it",
+          rank};
 }
 
 }  // namespace allfold::bootstrap

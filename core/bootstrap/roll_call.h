@@ -1,23 +1,45 @@
-// How the survivors of a failed channel find each other.
+// How the survivors of a failed channel find each other. tests/models/survivors.pml checks it.
 //
-// Each dials the gates of the lowest ranks until one answers. A refused connection shows a dead
-// rank, and one that is accepted but not answered shows a rank that is stopped or has not called
-// yet. So the lowest rank that is present hears from all the others. It welcomes them once every
-// rank is present or dead, or at the earliest of their deadlines.
+// A rank is present while it has called and is heard from. Each asks lower ranks until one is
+// present, and follows the lowest. A rank with nobody to follow leads, and asks everyone. It waits
+// until each rank is present or gone, or until the earliest of their deadlines, and then sends the
+// present ones the list. Their links become those of the new channel.
 //
-// A silent rank may wake when the others have closed their gates, and would take them for dead. So
-// the leader first leaves a notice in the queue of each silent gate, then reads its own queue, and
-// only then welcomes. Of two leaders that leave each other out, at least one finds a notice.
+// Timing decides who leads, so there may be two leaders. Still at most one channel comes of it:
+//
+// - A rank accepts one list, and closes its gate. The new channel counts only once all on the list
+//   have taken its first step, so two channels have no rank in common.
+// - A leader sees to it that each rank that is neither on its list nor gone has a notice in its
+//   kernel, then reads what its own kernel holds, and only then sends the list. Of two leaders that
+//   leave each other out, at least one finds a notice. So does a rank that wakes, or calls, when
+//   the others have long since ended.
+//
+// Only a partition keeps a notice from arriving. With a quorum, lists are too long to be disjoint.
 #ifndef ALLFOLD_CORE_BOOTSTRAP_ROLL_CALL_H_
 #define ALLFOLD_CORE_BOOTSTRAP_ROLL_CALL_H_
 
+#include <map>
+#include <vector>
+
 #include "core/bootstrap/channel.h"
-#include "core/bootstrap/membership.h"
+#include "core/bootstrap/mesh.h"
 
 namespace allfold::bootstrap {
 
-// Closes the directory's gate, whatever the outcome.
-Membership RollCall(int rank, Directory directory, const ChannelOptions& options);
+// One rank's share of a channel that is made from another.
+struct Succession {
+  int rank = 0;
+  std::vector<int> members;   // Each rank's number in the other.
+  std::map<int, Link> links;  // Those between rank 0 and the rest, by the new numbers.
+  Directory directory;
+  Gate gate;
+};
+
+// The caller must close the mesh afterwards, whatever the outcome.
+Succession RollCall(Mesh& mesh, const ChannelOptions& options);
+
+// What `rank` makes of a notice.
+Error LeftOutError(int rank);
 
 }  // namespace allfold::bootstrap
 

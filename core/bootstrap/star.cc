@@ -5,14 +5,25 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <csignal>
+#include <ranges>
 #include <system_error>
 #include <utility>
 
+#include "core/base/blocked_signals.h"
+#include "core/base/stopwatch.h"
 #include "core/bootstrap/waiting.h"
 
 namespace allfold::bootstrap {
 namespace {
+
+// How long ranks whose topics differ wait for the others, to see who is the odd one out.
+constexpr std::chrono::seconds kDisputeHold(1);
+
+// A rank 0 that has been stopped first hears what the others have sent, or were waiting to send.
+constexpr std::chrono::milliseconds kHearing(50);
+
+// How long a result may trail a quicker rank's failure.
+constexpr std::chrono::milliseconds kLastWord(500);
 
 Descriptor MakeEvent() {
   Descriptor event(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
@@ -22,12 +33,7 @@ Descriptor MakeEvent() {
 
 // Signals are the application's business, so the thread is born with all of them blocked.
 std::thread StartThread(std::function<void()> body) {
-  sigset_t all;
-  sigset_t previous;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &previous);
-  const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
-  const std::unique_ptr<sigset_t, decltype(restore)> restorer(&previous);
+  const BlockedSignals blocked;
   try {
     return std::thread(std::move(body));
   } catch (const std::system_error& error) {
@@ -59,33 +65,62 @@ void CheckSize(std::string_view topic, std::string_view bytes) {
 
 }  // namespace
 
-Star::Star(int rank, int size, std::vector<Link> links, const ChannelOptions& options)
+Star::Star(int rank, int size, std::map<int, Link> links, bool second_hand,
+           const ChannelOptions& options)
     : rank_(rank),
       size_(size),
       options_(options),
       wake_(MakeEvent()),
-      links_(std::move(links)),
-      gone_(links_.size()),
+      mesh_(rank, size, std::move(links), second_hand),
+      news_(mesh_, *options.health),
+      surveyor_(mesh_),
       tally_(rank == 0 ? size : 0),
-      // The listener takes no lock, so Health may be failed under `mutex_`.
-      subscription_(*options.health, [this](const Error&) { Wake(); }) {
-  gone_[0] = rank_ == 0;  // Rank 0 has no link to itself.
-  Wake();                 // Messages may have come in behind the welcome.
+      subscription_(*options.health, [this](const Error&) { OnFailure(); }) {
+  Wake();  // Messages may have come in behind the welcome.
   thread_ = StartThread([this] { Run(); });
 }
 
 Star::~Star() {
-  {
-    const std::scoped_lock lock(mutex_);
-    stopping_ = true;
-  }
-  Wake();
-  thread_.join();
+  if (!thread_.joinable()) return;
+  Stop();
+  const std::scoped_lock lock(mutex_);
   Guarded(*options_.health, [this] {
-    AnnounceFailure();
-    Broadcast({Kind::kGoodbye, {rank_, calls_}});
-    CloseAll(links_);
+    news_.WriteLastLetters();
+    mesh_.Close(news_.Goodbye());
   });
+}
+
+void Star::Open(Directory directory, Gate gate) {
+  const std::scoped_lock lock(mutex_);
+  mesh_.Open(std::move(directory), std::move(gate));
+  news_.WatchNeighbours();
+  Wake();
+}
+
+Directory Star::directory() {
+  const std::scoped_lock lock(mutex_);
+  return mesh_.directory();
+}
+
+// The others dial rank 0. It dials them too if they may not reach it, or are slow to come.
+std::optional<int> Star::Connect() {
+  const auto missing = [this](int rank) {
+    return (rank == 0) != (rank_ == 0) && !mesh_.linked(rank) && !mesh_.left(rank);
+  };
+  const auto ranks = std::views::iota(0, size_);
+  std::unique_lock lock(mutex_);
+  for (const int rank : ranks | std::views::filter(missing)) {
+    const bool waits = rank_ == 0 && mesh_.directory().contacts[rank].direct;
+    mesh_.Want(rank, std::chrono::milliseconds(waits ? 200 + 2 * size_ : 0));
+  }
+  connecting_ = true;
+  Wake();
+  changed_.wait_for(lock, kSlice, [&] { return std::ranges::none_of(ranks, missing); });
+  connecting_ = false;
+  const auto first = std::ranges::find_if(ranks, missing);
+  if (first == ranks.end()) return std::nullopt;
+  if (const std::optional<Error>& shortage = mesh_.shortage()) throw Error(*shortage);
+  return *first;
 }
 
 std::vector<std::string> Star::AllGather(std::string_view topic, std::string_view bytes,
@@ -100,8 +135,8 @@ std::vector<std::string> Star::AllGather(std::string_view topic, std::string_vie
   });
   if (!lock.owns_lock()) lock.lock();
   // A step that was completed stands, even if a quicker rank has failed since.
+  if (!result_) AwaitLastWord(lock);
   if (result_) return std::move(*result_);
-  AnnounceFailure();
   throw Error(options_.health->Fail({ErrorCode::kInternal, "a step ended without a result"}));
 }
 
@@ -122,17 +157,28 @@ void Star::SetTick(Tick tick) {
 
 std::vector<std::optional<uint64_t>> Star::Survey(std::chrono::nanoseconds patience) {
   std::unique_lock lock(mutex_);
-  const int64_t serial = next_survey_++;
-  std::vector<std::optional<uint64_t>>& answers = surveys_[serial];
-  answers.resize(size_);
-  answers[rank_] = progress_.load(std::memory_order_relaxed);
-  Broadcast({Kind::kSurvey, {rank_, serial}});
-  if (Backlogged()) Wake();
-  changed_.wait_until(lock, DeadlineAfter(patience), [&] {
-    return options_.health->failed() ||
-           std::ranges::all_of(answers, [](const auto& answer) { return answer.has_value(); });
-  });
-  return std::move(surveys_.extract(serial).mapped());
+  const int64_t serial = surveyor_.Begin(patience);
+  Wake();
+  changed_.wait(lock, [&] { return options_.health->failed() || surveyor_.Done(serial); });
+  return surveyor_.End(serial);
+}
+
+Succession Star::Regroup(const ChannelOptions& options) {
+  if (!thread_.joinable()) {
+    throw Error(ErrorCode::kInvalidState,
+                "the survivors of a communicator can be gathered only once, and " +
+                    RankName(rank_) + " has already tried");
+  }
+  options_.health->Fail(
+      {ErrorCode::kAborted, RankName(rank_) + " has begun to gather the survivors", rank_});
+  Stop();
+  const auto close = [this](Mesh* mesh) {
+    Guarded(*options_.health, [&] { mesh->Close(news_.Goodbye()); });
+  };
+  const std::unique_ptr<Mesh, decltype(close)> closer(&mesh_, close);
+  if (left_out_) throw LeftOutError(rank_);
+  news_.AnnounceFailure();
+  return RollCall(mesh_, options);
 }
 
 void Star::Offer(std::string_view topic, std::string_view bytes, bool waits) {
@@ -142,41 +188,74 @@ void Star::Offer(std::string_view topic, std::string_view bytes, bool waits) {
   if (rank_ == 0) {
     Count(0, contribution);
   } else {
-    links_[0].Send(contribution);
+    mesh_.Send(0, contribution);
   }
-  if (Backlogged()) Wake();
+  if (mesh_.Backlogged() || tally_.disputed()) Wake();
 }
 
 // Rank 0 also waits until the results are with the kernel, which delivers them after it has gone.
-void Star::Await(std::unique_lock<std::mutex>& lock, std::string_view topic,
-                 Clock::duration extra) {
-  Clock::time_point deadline = DeadlineAfter(options_.timeout) + extra;
+void Star::Await(Lock& lock, std::string_view topic, Clock::duration extra) {
+  Stopwatch stopwatch(SliceFor(options_));
+  std::chrono::nanoseconds limit = Capped(options_.timeout) + extra;
   bool asked = false;
-  while (!result_ || (rank_ == 0 && Backlogged())) {
+  const auto done = [this] { return result_ && (rank_ != 0 || !mesh_.Backlogged()); };
+  while (!done()) {
     options_.health->Check();
-    if (rank_ != 0 && gone_[0]) throw LeftError(0, '"' + std::string(topic) + '"');
-    if (Clock::now() >= deadline) {
+    if (rank_ != 0 && mesh_.left(0)) throw LeftError(0, '"' + std::string(topic) + '"');
+    const std::chrono::nanoseconds waited = stopwatch.Elapsed();
+    if (waited >= limit) {
       if (rank_ == 0) tally_.Expire(steps_ - 1, 0, options_.timeout.count());
       if (rank_ == 0 || asked) {
-        throw Annotated(TimeoutError(rank_, Backlogged().value_or(0), options_.timeout),
+        const int silent = rank_ == 0 ? mesh_.Backlogged().value_or(0) : 0;
+        throw Annotated(TimeoutError(rank_, silent, options_.timeout),
                         "at \"" + std::string(topic) + '"');
       }
-      links_[0].Send({Kind::kOverdue, {steps_ - 1, options_.timeout.count()}});
+      mesh_.Send(0, {Kind::kOverdue, {steps_ - 1, options_.timeout.count()}});
       asked = true;
-      deadline = Clock::now() + kGrace;
+      limit = waited + GraceFor(options_.timeout);
     }
     if (options_.interrupted) {
-      const bool had_result = result_.has_value();
       lock.unlock();
       if (options_.interrupted()) throw InterruptedError(rank_);
       lock.lock();
-      if (result_.has_value() != had_result) continue;
+      if (done()) return;
     }
-    changed_.wait_until(lock, std::min(deadline, Clock::now() + SliceFor(options_)));
+    changed_.wait_for(lock, std::min<std::chrono::nanoseconds>(limit - waited, SliceFor(options_)));
   }
 }
 
+// A neighbour's failure may overtake the result that both were sent. Rank 0's cannot.
+void Star::AwaitLastWord(Lock& lock) {
+  news_.AnnounceFailure();
+  Wake();
+  if (!failed_by_peer_) return;
+  changed_.wait_for(lock, kLastWord,
+                    [this] { return result_ || news_.heard_from_rank_zero() || !mesh_.linked(0); });
+}
+
 void Star::Wake() const { eventfd_write(wake_.get(), 1); }
+
+// The process may exit or stop as soon as its caller has the error, so the news goes out first.
+// This runs under Health's lock and must not wait for another, so a busy thread is left to do it.
+void Star::OnFailure() {
+  if (inherited()) return;
+  if (const Lock lock(mutex_, std::try_to_lock); lock) {
+    try {
+      news_.AnnounceFailure();
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the thread tries again.
+    }
+  }
+  Wake();
+}
+
+void Star::Stop() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  Wake();
+  thread_.join();
+}
 
 void Star::Run() {
   pthread_setname_np(pthread_self(), "allfold");
@@ -185,79 +264,89 @@ void Star::Run() {
     running = false;
     Guarded(*options_.health, [&] { running = Turn(); });
   }
+  const std::scoped_lock lock(mutex_);
+  changed_.notify_all();
 }
 
 bool Star::Turn() {
+  Clock::time_point due = RunTick();
   Poller poller;
   poller.Add(wake_.get());
   std::unique_lock lock(mutex_);
-  for (const Link& link : links_) link.Watch(poller);
-  const bool ticking = departure_.has_value();
+  due = std::min({due, mesh_.Watch(poller), news_.next_timer(), end_of_dispute_});
+  if (!complaints_.empty()) due = std::min(due, complaints_.front().due);
+  if (surveyor_.busy()) due = std::min(due, Clock::now() + kSlice);
   lock.unlock();
-  poller.Wait(ticking ? kSlice : UntilTick());
+  poller.Wait(Until(due));
   eventfd_t wakes = 0;
   if (poller.Ready(wake_.get())) eventfd_read(wake_.get(), &wakes);
 
   lock.lock();
-  for (int peer = 0; peer < std::ssize(links_); ++peer) {
-    Guarded(*options_.health, [&] {
-      links_[peer].Pump(poller);
-      Receive(peer);
-    });
+  Health& health = *options_.health;
+  const bool was_healthy = !health.failed();
+  for (Mesh::Event& event : mesh_.Advance(poller)) Guarded(health, [&] { Handle(event); });
+  failed_by_peer_ = failed_by_peer_ || (was_healthy && health.failed());
+  if (Clock::now() >= end_of_dispute_) {
+    end_of_dispute_ = kNever;
+    Guarded(health, [this] { tally_.Settle(); });
   }
-  if (departure_ && calls_.load(std::memory_order_relaxed) > departure_->calls) {
-    options_.health->Fail(
-        LeftError(departure_->rank, "collective number " + std::to_string(departure_->calls + 1)));
+  for (; !complaints_.empty() && Clock::now() >= complaints_.front().due; complaints_.pop_front()) {
+    const Complaint& first = complaints_.front();
+    Guarded(health, [&] { tally_.Expire(first.step, first.waiter, first.timeout_nanoseconds); });
   }
-  AnnounceFailure();
-  if (stopping_) return false;
-  const bool news = result_ || options_.health->failed() || (rank_ != 0 && gone_[0]);
+  news_.Advance();
+  const bool surveying = surveyor_.busy();
+  surveyor_.Advance();
+  const bool running = !stopping_;
+  const bool changed = result_ || health.failed() || mesh_.left(0) || surveying || connecting_;
   lock.unlock();
-  if (news) changed_.notify_all();
-  Guarded(*options_.health, [this] { RunTick(); });
-  return true;
+  if (changed) changed_.notify_all();
+  return running;
 }
 
-void Star::RunTick() {
+Clock::time_point Star::RunTick() {
   const std::scoped_lock lock(tick_mutex_);
-  if (!tick_ || Clock::now() < next_tick_) return;
-  next_tick_ = Clock::now() + kSlice;  // In case it throws.
-  const std::chrono::milliseconds pause = tick_();
-  next_tick_ = DeadlineAfter(pause);
-}
-
-std::chrono::milliseconds Star::UntilTick() {
-  const std::scoped_lock lock(tick_mutex_);
-  if (!tick_) return std::chrono::milliseconds(-1);
-  return std::chrono::ceil<std::chrono::milliseconds>(
-      std::max<Clock::duration>(next_tick_ - Clock::now(), {}));
-}
-
-void Star::Receive(int peer) {
-  while (std::optional<Message> message = links_[peer].Next()) {
-    Guarded(*options_.health, [&] { Handle(peer, *message); });
+  if (!tick_) return kNever;
+  if (Clock::now() >= next_tick_) {
+    next_tick_ = kNever;  // If it throws.
+    Guarded(*options_.health, [this] { next_tick_ = DeadlineAfter(tick_()); });
   }
-  if (!links_[peer].ended() || gone_[peer]) return;
-  gone_[peer] = true;
-  throw links_[peer].error() == EPROTO ? MalformedError(peer) : LostError(peer);
+  return next_tick_;
 }
 
-void Star::Handle(int peer, Message& message) {
+void Star::Handle(Mesh::Event& event) {
+  const int peer = event.rank;
+  switch (event.type) {
+    case Mesh::Event::Type::kLost:
+      throw LostError(peer);
+    case Mesh::Event::Type::kGarbled:
+      throw MalformedError(peer);
+    case Mesh::Event::Type::kDeclined:  // It may well have been this rank that was too slow.
+      throw Error(ErrorCode::kPeerLost,
+                  "a rank gave up, or went on with others, as the survivors were gathered");
+    case Mesh::Event::Type::kMessage:
+    case Mesh::Event::Type::kLetter:
+      break;
+  }
+  Message& message = event.message;
   const Kind kind = message.kind;
-  if (kind == Kind::kFailure) throw FailureOf(message);
-  if (kind == Kind::kGoodbye) {
-    NoteDeparture(peer, message);
-  } else if (kind == Kind::kSurvey) {
-    AnswerSurvey(peer, message);
-  } else if (kind == Kind::kProgress) {
-    RouteProgress(peer, message);
+  if (kind == Kind::kFailure) {
+    news_.HearFailure(peer, message);
+  } else if (kind == Kind::kGoodbye) {
+    news_.HearGoodbye(peer, message);
+    if (rank_ == 0 && peer == message.Number(0)) tally_.Leave(peer);
+  } else if (kind == Kind::kLeftOut) {
+    left_out_ = true;
+    throw LeftOutError(rank_);
+  } else if (peer == kNoRank || kind == Kind::kRollCall || surveyor_.Handle(peer, message)) {
+    // Only the caller can make this rank present. Whoever asks will ask again.
   } else if (rank_ == 0 && kind == Kind::kContribution && message.parts.size() == 2) {
     if (!options_.health->failed()) Count(peer, message);
   } else if (rank_ == 0 && kind == Kind::kOverdue) {
-    tally_.Expire(message.Number(0), peer, message.Number(1));
-  } else if (rank_ != 0 && kind == Kind::kResult && std::ssize(message.parts) == size_) {
+    complaints_.push_back({Clock::now() + kHearing, peer, message.Number(0), message.Number(1)});
+  } else if (peer == 0 && kind == Kind::kResult && std::ssize(message.parts) == size_) {
     result_ = std::move(message.parts);
-  } else if (kind != Kind::kHeartbeat) {  // Those trail the roll call that made this channel.
+  } else {
     throw MalformedError(peer);
   }
 }
@@ -265,71 +354,14 @@ void Star::Handle(int peer, Message& message) {
 void Star::Count(int rank, Message& contribution) {
   std::optional<Tally::Step> step = tally_.Add(
       rank, contribution.parts[0], std::move(contribution.parts[1]), contribution.Number(0) == 1);
+  if (tally_.disputed()) end_of_dispute_ = std::min(end_of_dispute_, Clock::now() + kDisputeHold);
   if (!step) return;
   Message result{Kind::kResult, {}, std::move(step->parts)};
   const Frame frame = MakeFrame(result);
   for (const int waiter : step->waiters) {
     if (waiter == 0) result_ = result.parts;
-    links_[waiter].Send(frame);
+    mesh_.Send(waiter, frame);
   }
-}
-
-void Star::NoteDeparture(int peer, const Message& goodbye) {
-  const int64_t rank = goodbye.Number(0);
-  const int64_t calls = goodbye.Number(1);
-  if (rank < 0 || rank >= size_ || calls < 0) throw MalformedError(peer);
-  if (rank == peer) {
-    gone_[peer] = true;
-    links_[peer] = {};
-  }
-  // Only the lowest count can fail anyone, so a whole job's leaving takes one relay.
-  if (!departure_ || calls < departure_->calls) {
-    departure_ = {static_cast<int>(rank), calls};
-    if (rank_ == 0) Broadcast(goodbye);
-  }
-  if (rank_ == 0) tally_.Leave(peer);
-}
-
-void Star::AnswerSurvey(int peer, const Message& survey) {
-  const auto progress = static_cast<int64_t>(progress_.load(std::memory_order_relaxed));
-  links_[peer].Send({Kind::kProgress, {survey.Number(0), survey.Number(1), rank_, progress}});
-  for (int other = 0; other < std::ssize(links_); ++other) {
-    if (other != peer) links_[other].Send(survey);
-  }
-}
-
-void Star::RouteProgress(int peer, const Message& progress) {
-  const int64_t asker = progress.Number(0);
-  const int64_t rank = progress.Number(2);
-  if (asker < 0 || asker >= size_ || rank < 0 || rank >= size_) throw MalformedError(peer);
-  if (asker != rank_) {
-    if (rank_ == 0) links_[asker].Send(progress);
-  } else if (const auto survey = surveys_.find(progress.Number(1)); survey != surveys_.end()) {
-    survey->second[rank] = static_cast<uint64_t>(progress.Number(3));
-    changed_.notify_all();
-  }
-}
-
-void Star::Broadcast(const Message& message) {
-  const Frame frame = MakeFrame(message);
-  for (Link& link : links_) link.Send(frame);
-}
-
-void Star::AnnounceFailure() {
-  if (failure_announced_) return;
-  try {
-    options_.health->Check();
-  } catch (const Error& cause) {
-    failure_announced_ = true;
-    Broadcast(FailureMessage(cause));
-  }
-}
-
-std::optional<int> Star::Backlogged() const {
-  for (int peer = 0; peer < std::ssize(links_); ++peer) {
-    if (links_[peer].backlogged()) return peer;
-  }
-  return std::nullopt;
 }
 
 }  // namespace allfold::bootstrap

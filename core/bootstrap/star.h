@@ -1,11 +1,14 @@
-// A channel's connections, which all lead to rank 0, and the thread that serves them.
+// A channel's links, and the thread that serves them.
+//
+// Steps, which need every rank anyway, pass through a star of links around rank 0. Nothing else
+// depends on that rank: see news.h, survey.h and roll_call.h.
 #ifndef ALLFOLD_CORE_BOOTSTRAP_STAR_H_
 #define ALLFOLD_CORE_BOOTSTRAP_STAR_H_
 
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
-#include <functional>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -16,19 +19,35 @@
 
 #include "core/bootstrap/channel.h"
 #include "core/bootstrap/descriptor.h"
-#include "core/bootstrap/link.h"
+#include "core/bootstrap/mesh.h"
+#include "core/bootstrap/news.h"
+#include "core/bootstrap/roll_call.h"
+#include "core/bootstrap/survey.h"
 #include "core/bootstrap/tally.h"
 
 namespace allfold::bootstrap {
 
-// The public functions are Channel's. Rank 0's thread completes steps and relays news, whatever
-// rank 0's caller is doing.
+// Most public functions are Channel's. The thread completes steps, answers and passes news on,
+// whatever this rank's caller is doing. It sleeps until there is something to do.
 class Star {
  public:
-  Star(int rank, int size, std::vector<Link> links, const ChannelOptions& options);
+  // The arguments are a Mesh's.
+  Star(int rank, int size, std::map<int, Link> links, bool second_hand,
+       const ChannelOptions& options);
   Star(const Star&) = delete;
   Star& operator=(const Star&) = delete;
   ~Star();
+
+  // A forked child has the star's memory without its thread, and perhaps with its locks held.
+  bool inherited() const { return generation_ != ForkGeneration(); }
+
+  // Starts to serve the gate, and to link with the neighbours.
+  void Open(Directory directory, Gate gate);
+  Directory directory();
+
+  // For a star that began without its links. Makes them, waits a slice at most, and returns a rank
+  // that is still missing.
+  std::optional<int> Connect();
 
   // Waits for `extra` longer than the timeout.
   std::vector<std::string> AllGather(std::string_view topic, std::string_view bytes,
@@ -36,55 +55,62 @@ class Star {
   void Contribute(std::string_view topic, std::string_view bytes);
   void SetTick(Tick tick);
   void CountCall() {
-    calls_.store(calls_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    if (news_.CountCall()) Wake();
   }
-  void SetProgress(uint64_t progress) { progress_.store(progress, std::memory_order_relaxed); }
+  void SetProgress(uint64_t progress) { surveyor_.SetProgress(progress); }
   std::vector<std::optional<uint64_t>> Survey(std::chrono::nanoseconds patience);
 
+  // Ends the thread, calls the roll, and closes all links that the new channel does not take over.
+  Succession Regroup(const ChannelOptions& options);
+
  private:
-  struct Departure {
-    int rank;
-    int64_t calls;
+  using Lock = std::unique_lock<std::recursive_mutex>;
+
+  // A rank's word that its step is overdue.
+  struct Complaint {
+    Clock::time_point due;
+    int waiter;
+    int64_t step;
+    int64_t timeout_nanoseconds;
   };
 
   void Wake() const;
+  void OnFailure();
+  void Stop();
   void Run();
-  // Waits for the connections and serves them. Returns false once the star is being destroyed.
+  // Waits for the links and serves them. Returns false once the thread must end.
   bool Turn();
-  void RunTick();
-  std::chrono::milliseconds UntilTick();
+  // Returns when it is next due.
+  Clock::time_point RunTick();
 
   // These need `mutex_`, and throw what must fail the communicator.
   void Offer(std::string_view topic, std::string_view bytes, bool waits);
-  void Await(std::unique_lock<std::mutex>& lock, std::string_view topic, Clock::duration extra);
-  void Receive(int peer);
-  void Handle(int peer, Message& message);
+  void Await(Lock& lock, std::string_view topic, Clock::duration extra);
+  void AwaitLastWord(Lock& lock);
+  void Handle(Mesh::Event& event);
   void Count(int rank, Message& contribution);
-  void NoteDeparture(int peer, const Message& goodbye);
-  void AnswerSurvey(int peer, const Message& survey);
-  void RouteProgress(int peer, const Message& progress);
-  void Broadcast(const Message& message);
-  void AnnounceFailure();
-  std::optional<int> Backlogged() const;
 
   const int rank_;
   const int size_;
   const ChannelOptions options_;
+  const uint64_t generation_ = ForkGeneration();
   const Descriptor wake_;
-  std::atomic<int64_t> calls_ = 0;
-  std::atomic<uint64_t> progress_ = 0;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::vector<Link> links_;
-  std::vector<bool> gone_;  // By link: whether its end has been accounted for.
-  Tally tally_;             // Used by rank 0 only.
+  // Recursive only for OnFailure. The roll call, which comes after that and after the thread's end,
+  // goes without it.
+  std::recursive_mutex mutex_;
+  std::condition_variable_any changed_;
+  Mesh mesh_;
+  News news_;
+  Surveyor surveyor_;
+  Tally tally_;  // Used by rank 0 only.
+  Clock::time_point end_of_dispute_ = kNever;
+  std::deque<Complaint> complaints_;
   int64_t steps_ = 0;
   std::optional<std::vector<std::string>> result_;
-  std::optional<Departure> departure_;  // The one with the fewest calls.
-  int64_t next_survey_ = 0;
-  std::map<int64_t, std::vector<std::optional<uint64_t>>> surveys_;  // Those under way.
-  bool failure_announced_ = false;
+  bool failed_by_peer_ = false;
+  bool left_out_ = false;
+  bool connecting_ = false;
   bool stopping_ = false;
 
   std::mutex tick_mutex_;

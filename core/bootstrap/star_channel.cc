@@ -4,7 +4,7 @@
 #include <tuple>
 #include <utility>
 
-#include "core/bootstrap/rendezvous.h"
+#include "core/base/stopwatch.h"
 #include "core/bootstrap/roll_call.h"
 #include "core/bootstrap/star.h"
 #include "core/bootstrap/waiting.h"
@@ -14,14 +14,21 @@ namespace {
 
 class StarChannel final : public Channel {
  public:
-  StarChannel(Membership membership, const ChannelOptions& options)
-      : rank_(membership.rank),
-        size_(static_cast<int>(membership.members.size())),
+  StarChannel(int rank, int size, std::map<int, Link> links, bool second_hand,
+              const ChannelOptions& options)
+      : rank_(rank),
+        size_(size),
         options_(options),
-        directory_(std::move(membership.directory)),
-        star_(std::make_unique<Star>(rank_, size_, std::move(membership.links), options)) {}
+        star_(std::make_unique<Star>(rank, size, std::move(links), second_hand, options)) {}
 
-  // A forked child has the star's memory without its thread, and perhaps with its locks held.
+  // Opens this rank's gate, and learns where the others' are. Collective.
+  void Introduce(const std::string& key, const Bearings& bearings) {
+    Directory directory{{}, key, bearings.home};
+    Gate gate = OpenGate(directory);
+    directory.contacts = ReadCards(star_->AllGather("joining", MakeCard(bearings, gate)), bearings);
+    star_->Open(std::move(directory), std::move(gate));
+  }
+
   ~StarChannel() override {
     if (inherited()) std::ignore = star_.release();
   }
@@ -45,31 +52,50 @@ class StarChannel final : public Channel {
         std::ranges::adjacent_find(members, std::greater_equal()) != members.end()) {
       throw Error(ErrorCode::kInvalidArgument, "a group's ranks must be sorted and in range");
     }
-    Barrier("starting a group");
-    std::unique_ptr<Channel> group;
-    try {
-      if (std::ranges::binary_search(members, rank_)) group = MakeChannel(Meet(members), options);
-    } catch (const Error& error) {
-      throw Error(options_.health->Fail(error));
+    CheckProcess();
+    options_.health->Check();
+    const Directory directory = star_->directory();
+    const bool is_member = std::ranges::binary_search(members, rank_);
+    Gate gate = is_member ? OpenGate(directory) : Gate();
+    const std::vector<std::string> all = AllGather("starting a group", gate.endpoint().bytes());
+    const std::string purpose = "group " + std::to_string(groups_++);
+    std::unique_ptr<StarChannel> group;
+    if (is_member) {
+      std::vector<std::string> addresses;
+      for (const int member : members) addresses.push_back(all[member]);
+      const auto rank = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+      try {
+        group = Descend(
+            {rank, members, {}, directory.Descend(purpose, members, addresses), std::move(gate)},
+            options);
+        Connect(*group, members);
+      } catch (const Error& error) {
+        options_.health->Check();
+        throw Error(options_.health->Fail(Blame(rank_, error)));
+      }
     }
     // Keeps a rank from failing this channel while members still depend on it. It outlasts their
     // meeting, whose timeout names the rank at fault rather than one who waits for it.
-    star_->AllGather("finishing a group", {}, 2 * kGrace);
+    star_->AllGather("finishing a group", {}, 2 * GraceFor(options_.timeout));
     return group;
   }
 
   Subset Regroup(const ChannelOptions& options) override {
     CheckProcess();
-    if (!directory_.gate.is_open()) {
-      throw Error(ErrorCode::kInvalidState,
-                  "the survivors of a communicator can be gathered only once, and " +
-                      RankName(rank_) + " has already tried");
+    Succession succession;
+    try {
+      succession = star_->Regroup(options);
+    } catch (const Error& error) {
+      throw Explain(error);
     }
-    Membership membership = RollCall(rank_, std::exchange(directory_, {}), options);
-    std::vector<int> members = membership.members;
-    std::unique_ptr<Channel> channel = MakeChannel(std::move(membership), options);
-    // A leader may die having welcomed only some. They must not go on beside the rest.
-    channel->Barrier("gathering the survivors");
+    std::vector<int> members = succession.members;
+    std::unique_ptr<StarChannel> channel = Descend(std::move(succession), options);
+    // A leader may die having sent the list to only some. They must not go on beside the rest.
+    try {
+      channel->star_->AllGather("gathering the survivors", {}, GraceFor(options.timeout));
+    } catch (const Error& error) {
+      throw options.health->ForParent(error);
+    }
     return {std::move(channel), std::move(members)};
   }
 
@@ -85,8 +111,10 @@ class StarChannel final : public Channel {
     return inherited() ? std::vector<std::optional<uint64_t>>(size_) : star_->Survey(patience);
   }
 
+  Error Explain(const Error& error) const override { return options_.health->Explain(error); }
+
  private:
-  bool inherited() const { return generation_ != ForkGeneration(); }
+  bool inherited() const { return star_->inherited(); }
 
   void CheckProcess() const {
     if (!inherited()) return;
@@ -94,28 +122,51 @@ class StarChannel final : public Channel {
                 "a communicator cannot be used in a process that was forked after it was made");
   }
 
-  Membership Meet(const std::vector<int>& members) {
-    const Meeting meeting{.endpoints = {directory_.addresses[members[0]]},
-                          .credentials = directory_.CredentialsFor("split"),
-                          .members = members,
-                          .rank = rank_,
-                          .is_split = true};
-    return rank_ == members[0] ? Host(meeting, directory_.gate, options_)
-                               : Visit(meeting, options_);
+  // The peers are about to wait for this rank.
+  Gate OpenGate(const Directory& directory) const {
+    try {
+      return directory.OpenGate();
+    } catch (const Error& error) {
+      throw Error(options_.health->Fail(Blame(rank_, error)));
+    }
+  }
+
+  std::unique_ptr<StarChannel> Descend(Succession share, const ChannelOptions& options) const {
+    options.health->DescendFrom(*options_.health, share.members);
+    // A leader's links may still bring what its guests sent before they had the list.
+    auto child = std::make_unique<StarChannel>(share.rank, std::ssize(share.members),
+                                               std::move(share.links), share.rank == 0, options);
+    child->star_->Open(std::move(share.directory), std::move(share.gate));
+    return child;
+  }
+
+  // Only the group's first rank knows who is missing, so the others are more patient.
+  void Connect(StarChannel& group, const std::vector<int>& members) const {
+    std::chrono::nanoseconds limit = Capped(options_.timeout);
+    if (group.rank_ != 0) limit += GraceFor(options_.timeout);
+    Stopwatch stopwatch(kSlice);
+    while (const std::optional<int> missing = group.star_->Connect()) {
+      CheckWait(options_, rank_);
+      if (stopwatch.Elapsed() < limit) continue;
+      throw Annotated(TimeoutError(rank_, members[*missing], options_.timeout),
+                      "connecting a group; ranks must be able to reach each other's private ports");
+    }
   }
 
   const int rank_;
   const int size_;
   const ChannelOptions options_;
-  const uint64_t generation_ = ForkGeneration();
-  Directory directory_;
+  int64_t groups_ = 0;
   std::unique_ptr<Star> star_;
 };
 
 }  // namespace
 
 std::unique_ptr<Channel> MakeChannel(Membership membership, const ChannelOptions& options) {
-  return std::make_unique<StarChannel>(std::move(membership), options);
+  auto channel = std::make_unique<StarChannel>(membership.rank, membership.size,
+                                               std::move(membership.links), false, options);
+  channel->Introduce(membership.key, membership.bearings);
+  return channel;
 }
 
 }  // namespace allfold::bootstrap

@@ -9,6 +9,7 @@
 
 namespace allfold::bootstrap {
 
+// Collective.
 std::unique_ptr<Channel> MakeChannel(Membership membership, const ChannelOptions& options);
 
 }  // namespace allfold::bootstrap

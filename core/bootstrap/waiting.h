@@ -12,19 +12,33 @@
 
 namespace allfold::bootstrap {
 
-// How often a blocked caller looks for an interrupt, and a channel ticks.
+// How often a blocked caller looks for an interrupt.
 inline constexpr std::chrono::milliseconds kSlice(25);
 
 // Only rank 0 knows who is missing. It has this long to say so before it gets the blame itself.
 inline constexpr std::chrono::seconds kGrace(2);
 
-// Capped, so that a deadline can be added to.
-inline Clock::time_point DeadlineAfter(std::chrono::nanoseconds timeout) {
-  return Clock::now() + std::clamp<std::chrono::nanoseconds>(timeout, {}, std::chrono::years(100));
+// Who asks for a short timeout wants a quick verdict, but a busy machine still needs a moment.
+inline std::chrono::nanoseconds GraceFor(std::chrono::nanoseconds timeout) {
+  return std::clamp<std::chrono::nanoseconds>(timeout, std::chrono::seconds(1), kGrace);
 }
 
-inline int64_t NanosecondsUntil(Clock::time_point deadline) {
-  return std::chrono::nanoseconds(deadline - Clock::now()).count();
+inline constexpr Clock::time_point kNever = Clock::time_point::max();
+
+// Capped, so that it can be added to.
+inline std::chrono::nanoseconds Capped(std::chrono::nanoseconds span) {
+  return std::clamp<std::chrono::nanoseconds>(span, {}, std::chrono::years(100));
+}
+
+// The limit for Poller::Wait.
+inline std::chrono::milliseconds Until(Clock::time_point time) {
+  if (time == kNever) return std::chrono::milliseconds(-1);
+  return std::chrono::ceil<std::chrono::milliseconds>(
+      std::clamp<Clock::duration>(time - Clock::now(), {}, std::chrono::days(1)));
+}
+
+inline Clock::time_point DeadlineAfter(std::chrono::nanoseconds timeout) {
+  return Clock::now() + Capped(timeout);
 }
 
 // How long a blocked caller may sleep. Hundreds of ranks that wake for nothing starve rank 0.

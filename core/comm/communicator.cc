@@ -112,8 +112,13 @@ Communicator::Pointer Communicator::NewFromSurvivors(const Options& options) {
   auto [channel, members] = lifecycle_.channel().Regroup(successor->lifecycle_.channel_options());
   successor->lineage_ = lineage_.NextSuccessor(members);
   const Topology& topology = lifecycle_.topology();
-  successor->lifecycle_.Start(
-      std::move(channel), topology.is_group ? std::optional(topology.ranks_per_gpu) : std::nullopt);
+  try {
+    successor->lifecycle_.Start(std::move(channel), topology.is_group
+                                                        ? std::optional(topology.ranks_per_gpu)
+                                                        : std::nullopt);
+  } catch (const Error& error) {
+    throw successor->lifecycle_.health().ForParent(error);
+  }
   successor->lineage_.Enroll(successor);
   return successor;
 }

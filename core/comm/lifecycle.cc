@@ -71,7 +71,8 @@ Lifecycle::~Lifecycle() {
 bootstrap::ChannelOptions Lifecycle::channel_options() const {
   return {.health = &health_,
           .timeout = problem_ ? std::min(settings_.timeout, kCourtesyTimeout) : settings_.timeout,
-          .interrupted = settings_.interrupted};
+          .interrupted = settings_.interrupted,
+          .quorum = settings_.quorum};
 }
 
 void Lifecycle::Start(std::unique_ptr<bootstrap::Channel> channel,

@@ -37,3 +37,17 @@ allfold_cc_test(
         "@allfold_tools//:gtest_main",
     ],
 )
+
+allfold_cc_test(
+    name = "agreement_test",
+    size = "small",
+    srcs = ["agreement_test.cc"],
+    copts = UNOPTIMISED,
+    deps = [
+        ":agreement",
+        ":config",
+        "//core/base",
+        "//core/bootstrap:test_ranks",
+        "@allfold_tools//:gtest_main",
+    ],
+)

@@ -2,24 +2,39 @@
 
 #include <algorithm>
 
+#include "core/base/parse.h"
+#include "core/bootstrap/majority.h"
 #include "core/call/arguments.h"
 #include "core/config/options.h"
 
 namespace allfold {
 namespace {
 
-constexpr size_t kMaxProblemSize = 4096;
+using bootstrap::Dissent;
+using bootstrap::FindDissent;
+using Views = std::vector<std::optional<std::string_view>>;
+
+constexpr size_t kMaxQuote = 1024;
 
 std::string Rank(size_t rank) { return "rank " + std::to_string(rank); }
 
-Error Mismatch(size_t rank, const std::string& message) {
-  return {ErrorCode::kMismatch, message, static_cast<int>(rank)};
+// Throws if the ranks' views differ. `verb` comes before a view, and `close` after it.
+void CheckSame(const bootstrap::Channel& channel, const Views& views, const std::string& verb,
+               const std::string& close, const std::string& advice) {
+  const std::optional<Dissent> dissent = FindDissent(views);
+  if (!dissent) return;
+  const auto quote = [&](int rank) {
+    return Rank(rank) + verb + PlainText(views[rank].value_or(""), kMaxQuote) + close;
+  };
+  throw channel.Explain({ErrorCode::kMismatch,
+                         quote(dissent->odd) + " while " + quote(dissent->usual) + "; " + advice,
+                         dissent->at_fault});
 }
 
-// The line of `lines` that holds `position`.
-std::string LineAt(std::string_view lines, size_t position) {
-  const size_t begin = lines.substr(0, position).rfind('\n') + 1;  // npos + 1 is 0.
-  return std::string(lines.substr(begin, lines.find('\n', begin) - begin));
+std::string_view TakeLine(std::string_view& lines) {
+  const std::string_view line = lines.substr(0, lines.find('\n'));
+  lines.remove_prefix(std::min(line.size() + 1, lines.size()));
+  return line;
 }
 
 std::vector<int> SortMembers(const int32_t* ranks, size_t count, int world_size) {
@@ -42,13 +57,17 @@ std::vector<std::string> GatherOrThrow(bootstrap::Channel& channel, std::string_
                                        std::string_view bytes) {
   // The first byte is an error code, or 0.
   std::string note(1, problem ? static_cast<char>(problem->code()) : '\0');
-  note += problem ? std::string_view(problem->what()).substr(0, kMaxProblemSize) : bytes;
+  note += problem ? PlainText(problem->what()) : std::string(bytes);
   std::vector<std::string> notes = channel.AllGather(topic, note);
-  if (problem) throw Blame(channel.rank(), *problem);
+  if (problem) {
+    const Error plain(problem->code(), note.substr(1), problem->rank());
+    throw channel.Explain(Blame(channel.rank(), plain));
+  }
   for (int rank = 0; rank < channel.size(); ++rank) {
     const char code = notes[rank].at(0);
     notes[rank].erase(0, 1);
-    if (code != 0) throw Blame(rank, Error(static_cast<ErrorCode>(code), notes[rank]));
+    if (code == 0) continue;
+    throw channel.Explain(Blame(rank, {static_cast<ErrorCode>(code), PlainText(notes[rank])}));
   }
   return notes;
 }
@@ -59,16 +78,19 @@ std::vector<std::string> AgreeOnSettings(bootstrap::Channel& channel, const Sett
   const std::vector<std::string> notes =
       GatherOrThrow(channel, "settings", problem, extra + AgreedOptions(settings));
   std::vector<std::string> extras;
-  for (size_t rank = 0; rank < notes.size(); ++rank) {
-    if (notes[rank].size() < extra.size())
-      throw Mismatch(rank, Rank(rank) + " sent malformed settings");
+  std::vector<std::string_view> options;
+  for (int rank = 0; rank < channel.size(); ++rank) {
+    if (notes[rank].size() < extra.size()) {
+      throw channel.Explain({ErrorCode::kMismatch, Rank(rank) + " sent malformed settings", rank});
+    }
     extras.push_back(notes[rank].substr(0, extra.size()));
-    const std::string_view first = std::string_view(notes[0]).substr(extra.size());
-    const std::string_view options = std::string_view(notes[rank]).substr(extra.size());
-    if (options == first) continue;
-    const size_t position = std::ranges::mismatch(first, options).in1 - first.begin();
-    throw Mismatch(rank, Rank(rank) + " has " + LineAt(options, position) + " while rank 0 has " +
-                             LineAt(first, position) + "; all ranks must agree on this option");
+    options.push_back(std::string_view(notes[rank]).substr(extra.size()));
+  }
+  // One option at a time, since each may have another odd rank out.
+  while (!std::ranges::all_of(options, &std::string_view::empty)) {
+    Views lines;
+    for (std::string_view& rest : options) lines.emplace_back(TakeLine(rest));
+    CheckSame(channel, lines, " has ", "", "all ranks must agree on this option");
   }
   return extras;
 }
@@ -84,12 +106,8 @@ std::vector<int> AgreeOnMembers(bootstrap::Channel& channel, const int32_t* rank
   std::string list;
   for (const int member : members) list += (list.empty() ? "" : ", ") + std::to_string(member);
   const std::vector<std::string> lists = GatherOrThrow(channel, "making a group", problem, list);
-  for (size_t rank = 1; rank < lists.size(); ++rank) {
-    if (lists[rank] == lists[0]) continue;
-    throw Mismatch(rank, Rank(rank) + " asked for the group [" + lists[rank] +
-                             "] while rank 0 asked for [" + lists[0] +
-                             "]; every rank of the parent must pass the same list");
-  }
+  CheckSame(channel, {lists.begin(), lists.end()}, " asked for the group [", "]",
+            "every rank of the parent must pass the same list");
   return members;
 }
 

@@ -127,6 +127,7 @@ constexpr std::array kOptions = {
            },
            [](const Settings& s) { return Show(s.max_blocks); }},
     Switch<&Settings::nccl_check_calls>("nccl_check_calls", true),
+    Switch<&Settings::quorum>("quorum", true),
     Option{"device", "auto, cpu, or a CUDA device such as 0 or cuda:0",
            [](Settings& s, std::string_view text) { return Assign(s.device, ParseDevice(text)); },
            nullptr},

@@ -30,6 +30,7 @@ struct Settings : LogSettings {
   std::optional<uint64_t> native_max_size;
   std::optional<int> max_blocks;
   bool nccl_check_calls = false;
+  bool quorum = false;
 
   // These may differ between ranks.
   int device = kAutoDevice;

@@ -11,6 +11,7 @@ load("//bindings/python:testing.bzl", "allfold_py_test")
         "addresses_test",
         "descriptors_test",
         "launchers_test",
+        "survivors_test",
         "torch_test",
     ]
 ]

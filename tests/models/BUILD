@@ -29,3 +29,22 @@ spin_test(
     ],
     model = "mailbox.pml",
 )
+
+spin_test(
+    name = "survivors_test",
+    bugs = {
+        "BUG_ANY_REFUSAL_IS_DEATH": "RANKS=3 CRASHES=2 FOREIGN=1",
+        "BUG_HALF_IS_A_QUORUM": "RANKS=2 CRASHES=1 PARTITION QUORUM",
+        "BUG_NOTICE_NOT_AWAITED": "RANKS=3 CRASHES=2 FOREIGN=1",
+        "BUG_NO_FIRST_STEP": "RANKS=3 CRASHES=2 FOREIGN=1",
+        "BUG_NO_NOTICE": "RANKS=3 CRASHES=2 FOREIGN=1",
+        "BUG_QUEUE_READ_FIRST": "RANKS=3 CRASHES=2 FOREIGN=1",
+        "BUG_QUORUM_IGNORED": "RANKS=3 CRASHES=2 PARTITION QUORUM",
+        "BUG_SECOND_TRY": "RANKS=3 CRASHES=2 FOREIGN=1",
+    },
+    deep = [
+        "RANKS=4 CRASHES=2 FOREIGN=1",
+        "RANKS=4 CRASHES=2 PARTITION QUORUM",
+    ],
+    model = "survivors.pml",
+)
