@@ -280,17 +280,20 @@ size_t allfold_dtype_get_size(allfold_dtype dtype);
 
 /**
  * A type for elements that allfold does not know, which is counted in bytes and serves calls that
- * only move data. Ranks that give different types get a mismatch, except that in those calls
- * `ALLFOLD_DTYPE_UINT8` matches any type of equal bytes. `name` is NumPy's type string where there
- * is one, such as "<i2". The value is a digest, so about one pair of names in 30,000 passes as equal.
- * It needs no release. For NULL it is a value that every call refuses.
+ * only move data. Two ranks that give different types get a mismatch, where `allfold_comm_check` says
+ * that one is caught. In those calls `ALLFOLD_DTYPE_UINT8` matches any type of equal bytes and any
+ * shape of another type, so a rank that gives it may finish a call that two others fail.
+ *
+ * `name` is NumPy's type string where there is one, such as "<i2". The value is a digest, so about
+ * one pair of names in 30,000 passes as equal. It needs no release, and must not be stored for
+ * another version of the library. For NULL it is a value that every call refuses.
  */
 allfold_dtype allfold_dtype_opaque(const char *name);
 
 /**
  * `dtype` with a digest of an array's `shape`, in place of any that it had. Every call takes it as
- * it takes `dtype`, and two ranks that give one type with different shapes get a mismatch. A rank
- * that gives no shape matches any. The digest is as for `allfold_dtype_opaque`. For an unknown
+ * it takes `dtype`, and two ranks that give one type with different shapes are a mismatch. A rank
+ * that gives no shape matches any. The value is a digest like `allfold_dtype_opaque`'s. For an unknown
  * `dtype`, or a NULL `shape` with dimensions, it is a value that every call refuses.
  */
 allfold_dtype allfold_dtype_with_shape(allfold_dtype dtype, const uint64_t *shape,
@@ -428,7 +431,8 @@ allfold_error *allfold_comm_translate_rank(const allfold_comm *comm, int32_t ran
  * put on `stream` without waiting and can be captured in a CUDA graph; a failure then shows at a
  * later call, check or wait. A float output that a failure left incomplete is filled with NaN. The
  * library orders a communicator's calls and graph replays, on any streams, as they were made and
- * launched. A count of 0 is still a call that every rank makes. A call refused
+ * launched; but the caller must order replays with the option "order_graphs" off, and calls that are
+ * in or after a graph's conditional node. A count of 0 is still a call that every rank makes. A call refused
  * for its arguments is not made, and the peers are not told: correct it or abort. Collective.
  */
 allfold_error *allfold_comm_all_reduce(allfold_comm *comm, const void *input, uint64_t count,

@@ -59,8 +59,8 @@ class Backend {
   // no longer exist. Called before an eager call whose stream differs from the previous one's.
   virtual void OrderBefore(uintptr_t /*stream*/) {}
 
-  // A stream for small work of the library's own, on a back end that takes streams.
-  virtual uintptr_t own_stream() const { return 0; }
+  // A stream of the back end's own, for OrderBefore. Nothing waits for it but the final release.
+  virtual uintptr_t SideStream() { return 0; }
 
   // Moves a failure of asynchronous work into Health. Thread-safe and cheap, and also called while
   // stopped.

@@ -11,7 +11,7 @@ namespace allfold {
 Health::Subscription::Subscription(Health& health, Listener listener) : health_(health) {
   const std::scoped_lock lock(health_.mutex_);
   if (health_.cause_) listener(*health_.cause_);
-  position_ = health_.listeners_.insert(health_.listeners_.end(), std::move(listener));
+  position_ = health_.listeners_.insert(health_.listeners_.begin(), std::move(listener));
 }
 
 Health::Subscription::~Subscription() {

@@ -19,7 +19,8 @@ class Health {
   using Listener = std::function<void(const Error&)>;
 
   // Calls a listener once, on the thread that fails the communicator, or at once if it has failed.
-  // A listener is quick and does not call Fail. None runs after its subscription is destroyed.
+  // A listener is quick and does not call Fail. None runs after its subscription is destroyed. The
+  // newest runs first, so kernels are released before a log callback, which may block, is told.
   class Subscription {
    public:
     Subscription(Health& health, Listener listener);

@@ -44,17 +44,26 @@ Communicator::Pointer Communicator::Make(Options::Resolved resolved, bool by_lau
           }};
 }
 
-Communicator::Turn Communicator::AwaitTurn() {
+Communicator::Turn Communicator::AwaitTurn(bool after_failure) {
   lifecycle_.CheckProcess();
   Turn turn(mutex_, std::try_to_lock);
   const auto& interrupted = lifecycle_.settings().interrupted;
   while (!turn && !turn.try_lock_for(kInterruptPeriod)) {
+    if (!after_failure) lifecycle_.health().Check();
     if (!interrupted || !interrupted()) continue;
     // The peers will make this call, and this rank never will.
     lifecycle_.health().Fail(InterruptedError(rank()));
     throw InterruptedError(rank());
   }
   return turn;
+}
+
+Health::Subscription Communicator::PassAbortTo(const Communicator& group, int member) const {
+  return {lifecycle_.health(),
+          [own = rank(), &health = group.lifecycle_.health(), member](const Error& cause) {
+            if (cause.code() != ErrorCode::kAborted || cause.rank() != own) return;
+            health.Fail({cause.code(), std::string("in the parent, ") + cause.what(), member});
+          }};
 }
 
 Communicator::Pointer Communicator::Join(const Options& options, bool by_launcher,
@@ -87,13 +96,8 @@ Communicator::Pointer Communicator::NewGroup(const int32_t* ranks, size_t count,
   group->lineage_ = lineage_.NextGroup(members);
   auto channel = lifecycle_.channel().Split(members, group->lifecycle_.channel_options());
   if (!channel) return nullptr;
-  // The group is not the caller's yet, so an abort can reach its start only through the parent.
-  const Health::Subscription abort(lifecycle_.health(), [&](const Error& cause) {
-    if (cause.code() != ErrorCode::kAborted || cause.rank() != rank()) return;
-    const auto member = static_cast<int>(std::ranges::find(members, rank()) - members.begin());
-    group->lifecycle_.health().Fail(
-        {cause.code(), std::string("in the parent, ") + cause.what(), member});
-  });
+  const Health::Subscription abort =
+      PassAbortTo(*group, static_cast<int>(std::ranges::find(members, rank()) - members.begin()));
   group->lifecycle_.Start(std::move(channel), lifecycle_.topology().ranks_per_gpu);
   group->lineage_.Enroll(group);
   return group;
@@ -107,7 +111,7 @@ Communicator::Pointer Communicator::NewFromSurvivors(const Options& options) {
     throw Error(ErrorCode::kInvalidState,
                 "the communicator has not failed; abort it first, or make a group of it");
   }
-  const Turn turn = AwaitTurn();
+  const Turn turn = AwaitTurn(/*after_failure=*/true);
   Pointer successor = NewChild(options);
   auto [channel, members] = lifecycle_.channel().Regroup(successor->lifecycle_.channel_options());
   successor->lineage_ = lineage_.NextSuccessor(members);
@@ -128,12 +132,12 @@ void Communicator::Run(Call call) {
   const Settings& settings = lifecycle_.settings();
   if (call.shape.traits().from_root && call.shape.root != rank()) call.input = call.output;
   const Extents extents = CheckCall(call, rank(), world_size());
-  const Route route = ChooseRoute(call.shape, settings, lifecycle_.backends().situation);
   const uint64_t bytes = InputBytes(call.shape, world_size());
   const TraceRange range(CollectiveName(call.shape.collective), bytes);
 
   const Turn turn = AwaitTurn();
   lifecycle_.CheckRunning();
+  const Route route = lifecycle_.RouteOf(call.shape);
   if (settings.log == LogLevel::kDebug) {
     Log(settings, rank(), LogLevel::kDebug,
         Describe(Sign(call.shape)) + " by " + BackendName(static_cast<int>(route.backend)) + " " +
@@ -203,7 +207,7 @@ bool Communicator::Wait(uintptr_t stream, int64_t timeout_ms) const {
 
 Route Communicator::GetRoute(const Shape& shape) const {
   CheckShape(shape, world_size());
-  return ChooseRoute(shape, lifecycle_.settings(), lifecycle_.backends().situation);
+  return lifecycle_.RouteOf(shape);
 }
 
 uint64_t Communicator::DirectCalls() const {
@@ -246,6 +250,8 @@ void Communicator::SetGroupsShutDown(bool shut_down) {
     };
     if (std::ranges::count_if(names, holds) < group.communicator->world_size()) continue;
     try {
+      const Health::Subscription abort =
+          PassAbortTo(*group.communicator, group.communicator->rank());
       group.communicator->SetShutDown(shut_down);
     } catch (const Error&) {
       // The members of the other groups are waiting.

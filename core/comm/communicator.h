@@ -70,8 +70,11 @@ class Communicator {
   Communicator(Options::Resolved resolved, bool by_launcher)
       : lifecycle_(std::move(resolved), by_launcher), residence_(device()) {}
   static Pointer Make(Options::Resolved resolved, bool by_launcher);
-  // Queues behind another thread's call, which an interrupt ends as it ends any wait.
-  Turn AwaitTurn();
+  // Queues behind another thread's call, which a failure or an interrupt ends as it ends any wait.
+  Turn AwaitTurn(bool after_failure = false);
+  // While a call on this communicator waits in a group, where this rank is `member`, an abort by
+  // this rank must release it there.
+  Health::Subscription PassAbortTo(const Communicator& group, int member) const;
   Pointer NewChild(const Options& options) const;
   void RunOnGpu(Call& call, const Route& route, const Extents& extents);
   bool IsIdle(uintptr_t stream) const;
@@ -85,7 +88,7 @@ class Communicator {
   std::array<std::array<Counter, kAlgorithmCount>, kBackendKindCount> counters_;
 
   // Guarded by the mutex.
-  StreamOrder stream_order_{lifecycle_.settings().order_graphs};
+  StreamOrder stream_order_{lifecycle_};
   Registrations registrations_{lifecycle_};
 };
 

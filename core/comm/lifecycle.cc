@@ -101,7 +101,7 @@ void Lifecycle::Start(std::unique_ptr<bootstrap::Channel> channel,
   };
   if (tick() != std::chrono::milliseconds::max()) channel_->SetTick(tick);
 
-  const Route route = ChooseRoute({}, settings_, backends_.situation);
+  const Route route = RouteOf({});
   Log(settings_, rank_, LogLevel::kInfo,
       "joined " + std::to_string(channel_->size()) + " ranks on " +
           (settings_.device == kCpuDevice ? "the CPU"
@@ -109,6 +109,12 @@ void Lifecycle::Start(std::unique_ptr<bootstrap::Channel> channel,
           "; back end " + BackendName(static_cast<int>(route.backend)) +
           (route.backend == BackendKind::kNccl ? std::string(", as ") + route.reason : "") +
           (backends_.size() > 1 ? ", and nccl above native_max_size" : ""));
+}
+
+Route Lifecycle::RouteOf(const Shape& shape) const {
+  Situation situation = backends_.situation;
+  if (nccl_is_down_) situation.nccl_works = false;
+  return ChooseRoute(shape, settings_, situation);
 }
 
 void Lifecycle::CheckProcess() const {
@@ -141,9 +147,21 @@ void Lifecycle::Abort(std::string_view reason) {
 void Lifecycle::SetShutDown(bool shut_down) {
   channel_->Barrier(shut_down ? "shutting down" : "restarting");
   ReserveStandardDescriptors();
-  ForEachBackend(shut_down ? &Backend::Stop : &Backend::Start);
+  ForEachBackend([&](Backend& backend) { shut_down ? backend.Stop() : Restart(backend); });
   shut_down_ = shut_down;
   Log(settings_, rank_, LogLevel::kInfo, shut_down ? "shut down" : "restarted");
+}
+
+void Lifecycle::Restart(Backend& backend) {
+  const bool is_spare = backends_.size() > 1 && &backend == &backends_.Of(BackendKind::kNccl);
+  try {
+    backend.Start();
+    if (is_spare) nccl_is_down_ = false;
+  } catch (const Error& error) {
+    if (!is_spare || health_.failed()) throw;
+    nccl_is_down_ = true;
+    Log(settings_, rank_, LogLevel::kWarn, std::string("no NCCL route: ") + error.what());
+  }
 }
 
 void Lifecycle::ForEachBackend(const std::function<void(Backend&)>& step) {

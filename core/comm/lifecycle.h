@@ -45,6 +45,9 @@ class Lifecycle {
   bootstrap::Channel& channel() const { return *channel_; }
   Health& health() const { return health_; }
 
+  // It changes only at a restart.
+  Route RouteOf(const Shape& shape) const;
+
   // Moves failures of asynchronous work into the health, which the checks then throw.
   void Poll() const {
     backends_.ForEach([](Backend& backend) { backend.Poll(); });
@@ -61,6 +64,8 @@ class Lifecycle {
   void ForEachBackend(const std::function<void(Backend&)>& step);
 
  private:
+  void Restart(Backend& backend);
+
   const uint64_t generation_ = bootstrap::ForkGeneration();
   std::string why_cpu_;  // If the automatic device is the CPU though there is a driver.
   Settings settings_;
@@ -73,6 +78,7 @@ class Lifecycle {
   std::unique_ptr<bootstrap::Channel> channel_;
   StartedBackends backends_;
   std::atomic<bool> shut_down_ = false;
+  std::atomic<bool> nccl_is_down_ = false;  // Since the latest restart, at which it did not start.
 };
 
 }  // namespace allfold

@@ -47,12 +47,19 @@ void StreamOrder::RunCaptured(Backend& backend, const Call& call, Algorithm algo
 
 StreamOrder::Graph StreamOrder::Adopt(const device::Capture& capture) {
   std::erase_if(graphs_, [](const auto& entry) { return entry.second.alive.expired(); });
-  const bool ordered = order_graphs_ && capture.TakesEvents();
+  const Settings& settings = lifecycle_.settings();
+  const bool ordered = settings.order_graphs && capture.TakesEvents();
+  if (settings.order_graphs && !ordered) {
+    Log(settings, lifecycle_.rank(), LogLevel::kWarn,
+        "calls in or after a conditional node are not ordered with other replays or eager calls; "
+        "keep those from overlapping them");
+  }
   if (ordered && !event_) {
     std::shared_ptr<CUevent_st> event = device::AcquireEvent();
     if (backend_ != nullptr) {
-      backend_->OrderBefore(backend_->own_stream());
-      device::Check(cudaEventRecord(event.get(), device::AsStream(backend_->own_stream())), kDoing);
+      const uintptr_t side = backend_->SideStream();
+      backend_->OrderBefore(side);
+      device::Check(cudaEventRecord(event.get(), device::AsStream(side)), kDoing);
     }
     event_ = std::move(event);
   }

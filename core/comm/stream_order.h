@@ -14,7 +14,7 @@
 #include <memory>
 #include <optional>
 
-#include "core/backends/backend.h"
+#include "core/comm/lifecycle.h"
 #include "core/device/capture.h"
 
 namespace allfold {
@@ -22,7 +22,7 @@ namespace allfold {
 // Not thread-safe. The device is current.
 class StreamOrder {
  public:
-  explicit StreamOrder(bool order_graphs) : order_graphs_(order_graphs) {}
+  explicit StreamOrder(const Lifecycle& lifecycle) : lifecycle_(lifecycle) {}
 
   void Run(Backend& backend, Call& call, Algorithm algorithm) {
     call.captured ? RunCaptured(backend, call, algorithm) : RunEagerly(backend, call, algorithm);
@@ -43,7 +43,7 @@ class StreamOrder {
   void RunCaptured(Backend& backend, const Call& call, Algorithm algorithm);
   Graph Adopt(const device::Capture& capture);
 
-  const bool order_graphs_;
+  const Lifecycle& lifecycle_;
   Backend* backend_ = nullptr;  // Of the latest eager call, if it may be unfinished.
   std::optional<uint64_t> stream_id_;
   std::map<uint64_t, Graph> graphs_;  // By capture.

@@ -31,6 +31,12 @@ void Throw(cudaError_t status, const char* doing) {
                   cudaGetErrorName(status) + ")");
 }
 
+OwnedStream NewStream() {
+  cudaStream_t stream = nullptr;
+  Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+  return OwnedStream(stream);
+}
+
 int Current() {
   CUcontext context = nullptr;
   return DeviceOfThread(context).value_or(0);

@@ -44,6 +44,11 @@ struct Releaser {
 template <typename T, auto kRelease>
 using Owned = std::unique_ptr<T, Releaser<kRelease>>;
 
+using OwnedStream = Owned<CUstream_st, cudaStreamDestroy>;
+
+// On the current device. It does not synchronise with the default stream.
+OwnedStream NewStream();
+
 // The device of the thread's context, or 0 if it has none.
 int Current();
 

@@ -56,7 +56,7 @@ class Lane {
     Join();
     if (!ok_ || !is_speaker()) return;
     StoreRelaxed(&outgoing().signature, Tagged(args_.signature));
-    for (Watchdog watchdog; !IsSignature(LoadRelaxed(&incoming().signature), watchdog) && ok_;) {
+    for (Watchdog watchdog; !EndsWait(LoadRelaxed(&incoming().signature), watchdog);) {
     }
   }
 
@@ -71,7 +71,7 @@ class Lane {
     for (Watchdog watchdog; ok_;) {
       const Vec signature = LoadRelaxed(&incoming().signature);
       const Vec words = {LoadRelaxed(&incoming().buffers).lo, LoadAcquire(&incoming().buffers.hi)};
-      if (!IsSignature(signature, watchdog)) continue;
+      if (!EndsWait(signature, watchdog) || !ok_) continue;
       if (HasTag(words)) {
         StoreRelaxed(&incoming().buffers, {kEmpty, kEmpty});
         return Untagged(words);
@@ -210,22 +210,22 @@ class Lane {
     ok_ = !is_barred();
   }
 
-  // Whether a poll found a signature that agrees. Gives up on another call's, or when it is time
-  // to.
-  ALLFOLD_DEVICE bool IsSignature(Vec found, Watchdog& watchdog) {
+  // Whether a poll ends the wait for a signature, in failure too: on another call's, or when it is
+  // time to give up.
+  ALLFOLD_DEVICE bool EndsWait(Vec found, Watchdog& watchdog) {
     const Vec expected = Tagged(args_.signature);
     if (found.lo == expected.lo && found.hi == expected.hi) return true;
     if (HasTag(found)) {
       ok_ = Agrees(args_, Untagged(found), ticket_);
-      return ok_;
+      return true;
     }
-    if (watchdog.IsDue() && watchdog.GivesUp(args_, speaks_to(), Wait::kHeader)) {
-      ok_ = false;
-    }
-    return false;
+    if (!watchdog.IsDue() || !watchdog.GivesUp(args_, speaks_to(), Wait::kHeader)) return false;
+    ok_ = false;
+    return true;
   }
 
-  // If not, tells the host every rank's signature so far, from which it finds the rank at fault.
+  // Whether a signature that is not this rank's agrees with it. If not, tells the host every rank's
+  // signature so far, from which it finds the rank at fault.
   static ALLFOLD_DEVICE_COLD bool Agrees(const Args& args, Vec peers, uint32_t ticket) {
     if (Signature{args.signature.lo, args.signature.hi}.AgreesWith({peers.lo, peers.hi}))
       return true;

@@ -113,6 +113,23 @@ SCENARIO(Failure, AnInterruptEndsACallThatIsQueued, .cpu = "t2", .cuda = "t2") {
   MustBlame(comm.AwaitFailure(), ALLFOLD_ERROR_CODE_ABORTED, 0);
 }
 
+// Rank 1 is held up inside the call, so rank 0 waits for it in the group and not in the parent.
+SCENARIO(Failure, AnAbortEndsTheShutdownOfGroups, .cpu = "t2") {
+  Comm parent = rank.Join();
+  Comm group = rank.Group(parent, {0, 1});
+  std::jthread helper([&] {
+    if (rank.index() == 0) {
+      Sleep(0.3);
+      allfold_comm_abort(parent.get(), "enough");
+    } else {
+      MustFail(allfold_comm_barrier(group.get(), 0), ALLFOLD_ERROR_CODE_ABORTED, "enough");
+    }
+  });
+  Sleep(0.1);
+  MustFail(allfold_comm_shutdown_groups(parent.get()), ALLFOLD_ERROR_CODE_ABORTED, "enough");
+  allfold_comm_abort(group.get(), "enough");  // In case the parent failed before the call began.
+}
+
 SCENARIO(Failure, AReasonStaysPlainText, .cpu = "t2") {
   Comm comm = rank.Join();
   std::string reason = "%s\x1b[2J\nrank 9: caf\xe9 \xe2\x80\xae";

@@ -113,6 +113,16 @@ SCENARIO(Routes, WhereNcclCannotStartOnOneRankAllStayNative, .nccl = "p2") {
   unsetenv("NCCL_NET");
   Require(warnings == 1, Text("one warning, not ", warnings.load()));
   ExpectRoute(comm, 16384, ALLFOLD_BACKEND_CUDA, ALLFOLD_ALGORITHM_ONE_SHOT);
+
+  Must(rank.TryJoin(config, comm));
+  for (const bool broken : {true, false}) {
+    Must(allfold_comm_shutdown(comm.get()));
+    if (broken && rank.is_last()) setenv("NCCL_NET", "missing", 1);
+    Must(allfold_comm_restart(comm.get()));
+    unsetenv("NCCL_NET");
+    ExpectRoute(comm, 16384, broken ? ALLFOLD_BACKEND_CUDA : ALLFOLD_BACKEND_NCCL,
+                broken ? ALLFOLD_ALGORITHM_ONE_SHOT : ALLFOLD_ALGORITHM_DELEGATED);
+  }
 }
 
 SCENARIO(Routes, AGroupInsideOneMachineIsNative, .nccl = "p4") {

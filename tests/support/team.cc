@@ -11,6 +11,7 @@
 #include <csignal>
 #include <cstdio>
 #include <new>
+#include <span>
 #include <system_error>
 #include <utility>
 
@@ -91,7 +92,10 @@ Verdict Team::Supervise() {
     uint32_t steps = 0;
     for (const Seat& seat : board_->seats) steps += seat.steps;
     if (std::exchange(known_steps, steps) != steps) deadline = Now() + patience;
-    if (Now() > deadline) {
+    // On a busy GPU a new process may take long to get its context.
+    const bool starting = std::ranges::any_of(std::span(board_->seats).first(layout_.ranks),
+                                              [](const Seat& seat) { return seat.doing[0] == 0; });
+    if (Now() > deadline + (starting ? 3 * patience : 0)) {
       return Abandon({Verdict::kFailed, Text("hang: no progress for ", patience, " s\n")});
     }
     if (busy) board_->report.Await(seen);

@@ -72,8 +72,9 @@ class CudaBackend final : public Backend {
         "ordering two streams");
   }
 
-  uintptr_t own_stream() const override {
-    return reinterpret_cast<uintptr_t>(resources_->stream.get());
+  uintptr_t SideStream() override {
+    if (!resources_->side_stream) resources_->side_stream = device::NewStream();
+    return reinterpret_cast<uintptr_t>(resources_->side_stream.get());
   }
 
   void Poll() override {

@@ -69,7 +69,8 @@ void MapAndCheck(const BackendContext& context, Resources& resources, SymmetricM
   Together(channel, "data check", [&] {
     uint32_t& wrong = resources.state->host->wrong_stamp;
     wrong = 0;
-    device::Check(gpu::LaunchCheckStamps(args, &wrong, stream), "reading from the peers");
+    device::Check(gpu::LaunchCheckStamps(args, &resources.state->mapped_host->wrong_stamp, stream),
+                  "reading from the peers");
     resources.Finish("reading from the peers");
     if (std::atomic_ref(wrong).load() != 0) {
       throw Error(ErrorCode::kUnsupported,

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "core/device/runtime.h"
+#include "core/device/stream.h"
 #include "kernels/cuda/launch.h"
 
 namespace allfold::cuda {
@@ -50,6 +51,8 @@ void ReleaseWhenIdle(Resources* resources) {
   const auto step = [&] {
     try {
       const device::Scope scope(resources->device);
+      const auto side = reinterpret_cast<uintptr_t>(resources->side_stream.get());
+      if (side != 0 && !device::IsIdle(side)) return false;
       if (!closed) {
         if (resources->Snapshot().eager_blocks != resources->eager_blocks) return false;
         resources->Close();
@@ -71,16 +74,14 @@ void ReleaseWhenIdle(Resources* resources) {
 
 Resources::Resources(int ordinal) : device(ordinal), state(AcquireState()) {
   device::Check(gpu::HasHopperFeatures(&has_hopper_features), "examining the kernels");
-  cudaStream_t new_stream = nullptr;
-  device::Check(cudaStreamCreateWithFlags(&new_stream, cudaStreamNonBlocking), "making a stream");
-  stream.reset(new_stream);
+  stream = device::NewStream();
   cudaEvent_t new_event = nullptr;
   device::Check(cudaEventCreateWithFlags(&new_event, cudaEventDisableTiming), "making an event");
   event.reset(new_event);
 
   *state->host = {};
   args.state = state->device;
-  args.status = &state->host->status;
+  args.status = &state->mapped_host->status;
   device::Check(cudaMemsetAsync(args.state, 0, sizeof(gpu::State), stream.get()), "clearing state");
   Close();
 }

@@ -37,7 +37,8 @@ struct Resources {
   int device;
   bool has_hopper_features = false;
   std::shared_ptr<const StateBlock> state;
-  device::Owned<CUstream_st, cudaStreamDestroy> stream;  // Private, for housekeeping.
+  device::OwnedStream stream;       // Private, for housekeeping.
+  device::OwnedStream side_stream;  // Made at need, as streams share few hardware queues.
   device::Owned<CUevent_st, cudaEventDestroy> event;
   std::optional<SymmetricMemory> workspaces;
   // The peers' registered allocations, by rank and key.

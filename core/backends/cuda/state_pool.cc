@@ -1,7 +1,9 @@
 #include "core/backends/cuda/state_pool.h"
 
+#include <array>
 #include <map>
 #include <mutex>
+#include <tuple>
 #include <vector>
 
 #include "core/device/runtime.h"
@@ -44,15 +46,23 @@ class Pool {
   }
 
   void Grow(ContextId context) {
+    // It shares no page, of any size, with other memory.
+    struct alignas(65536) HostSlab {
+      std::array<HostState, kBlocksPerSlab> states;
+    };
+    auto host = std::make_unique<HostSlab>();
+    device::Check(cudaHostRegister(host.get(), sizeof(HostSlab), cudaHostRegisterMapped),
+                  "pinning state");
+    device::Owned<void, cudaHostUnregister> pinned(host.get());
+    void* mapped = nullptr;
     void* device = nullptr;
-    void* host = nullptr;
+    device::Check(cudaHostGetDevicePointer(&mapped, host.get(), 0), "mapping state");
     device::Check(cudaMalloc(&device, kBlocksPerSlab * sizeof(gpu::State)), "allocating state");
-    const cudaError_t pinned =
-        cudaHostAlloc(&host, kBlocksPerSlab * sizeof(HostState), cudaHostAllocMapped);
-    if (pinned != cudaSuccess) (void)cudaFree(device);
-    device::Check(pinned, "allocating pinned state");
+    std::ignore = pinned.release();
+    HostState* const states = host.release()->states.data();
     for (size_t i = 0; i < kBlocksPerSlab; ++i) {
-      Give(context, {static_cast<gpu::State*>(device) + i, static_cast<HostState*>(host) + i});
+      Give(context,
+           {static_cast<gpu::State*>(device) + i, states + i, static_cast<HostState*>(mapped) + i});
     }
   }
 

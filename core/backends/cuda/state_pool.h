@@ -12,7 +12,8 @@
 
 namespace allfold::cuda {
 
-// Pinned host memory, which kernels reach at the same address.
+// Host memory of our own, pinned, and not cudaHostAlloc's: a device reset or an exit would unmap
+// that while the control plane's thread still reads it.
 struct HostState {
   gpu::Status status;
   uint32_t wrong_stamp;
@@ -23,6 +24,7 @@ struct HostState {
 struct StateBlock {
   gpu::State* device;
   HostState* host;
+  HostState* mapped_host;  // As kernels reach it.
 };
 
 // From the current context's pool. The contents are left over from earlier use.

@@ -110,7 +110,7 @@ class NcclBackend final : public Backend {
     if (session_) session_->tracker().OrderBefore(device::AsStream(stream));
   }
 
-  uintptr_t own_stream() const override { return session_->stream(); }
+  uintptr_t SideStream() override { return session_->stream(); }
 
  private:
   // A rank whose NCCL has failed tells the others, whose NCCL would wait for it until the timeout.

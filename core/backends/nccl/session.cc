@@ -57,10 +57,8 @@ Session::Session(const BackendContext& context, const Library& library)
                 "allocating the NCCL route's workspace");
   memory_.reset(static_cast<std::byte*>(memory));
   scratch_ = {memory_.get(), context.settings.workspace_size};
-  cudaStream_t stream = nullptr;
-  device::Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
-  stream_.reset(stream);
-  tracker_ = std::make_unique<Tracker>(stream);
+  stream_ = device::NewStream();
+  tracker_ = std::make_unique<Tracker>(stream_.get());
   subscription_.emplace(context.health, [this](const Error&) { Fail(); });
 }
 

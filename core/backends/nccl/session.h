@@ -68,7 +68,7 @@ class Session {
   Link link_;
   device::Owned<std::byte, cudaFree> memory_;
   std::span<std::byte> scratch_;
-  device::Owned<CUstream_st, cudaStreamDestroy> stream_;  // For the library's own work.
+  device::OwnedStream stream_;  // For the library's own work.
   std::unique_ptr<Tracker> tracker_;
 
   std::mutex owner_mutex_;
