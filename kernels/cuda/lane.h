@@ -54,10 +54,15 @@ class Lane {
   // Joins the block, and has the speakers swap headers while the workers go on.
   ALLFOLD_DEVICE void Enter() {
     Join();
-    if (!ok_ || !is_speaker()) return;
-    StoreRelaxed(&outgoing().signature, Tagged(args_.signature));
-    for (Watchdog watchdog; !EndsWait(LoadRelaxed(&incoming().signature), watchdog);) {
-    }
+    Speak();
+  }
+
+  // The same, with the workers' `work` on a branch of its own, so that what they have loaded takes
+  // no registers from the speakers. `work` must not synchronise the block.
+  template <typename Work>
+  ALLFOLD_DEVICE void EnterAnd(Work work) {
+    Join();
+    IsWorker() ? work() : Speak();
   }
 
   // The same, with the second half of the header: each speaker offers `buffers` and gets its
@@ -163,8 +168,6 @@ class Lane {
   }
 
  private:
-  static constexpr int kTagShift = 56;
-
   // Brings each line of the arguments into the cache, while the previous kernel still runs.
   ALLFOLD_DEVICE void FetchArguments() const {
     constexpr size_t kLineWords = 64 / sizeof(uint32_t);
@@ -210,6 +213,13 @@ class Lane {
     ok_ = !is_barred();
   }
 
+  ALLFOLD_DEVICE void Speak() {
+    if (!ok_ || !is_speaker()) return;
+    StoreRelaxed(&outgoing().signature, Tagged(args_.signature));
+    for (Watchdog watchdog; !EndsWait(LoadRelaxed(&incoming().signature), watchdog);) {
+    }
+  }
+
   // Whether a poll ends the wait for a signature, in failure too: on another call's, or when it is
   // time to give up.
   ALLFOLD_DEVICE bool EndsWait(Vec found, Watchdog& watchdog) {
@@ -224,22 +234,23 @@ class Lane {
     return true;
   }
 
-  // Whether a signature that is not this rank's agrees with it. If not, tells the host every rank's
-  // signature so far, from which it finds the rank at fault.
+  // Whether a signature that is not this rank's agrees with it. If not, it shows the host the
+  // headers so far, a word at a time: any register that this takes is one that its caller must
+  // spill.
   static ALLFOLD_DEVICE_COLD bool Agrees(const Args& args, Vec peers, uint32_t ticket) {
     if (Signature{args.signature.lo, args.signature.hi}.AgreesWith({peers.lo, peers.hi}))
       return true;
     ReportFault(args, Fault::kMismatch, [&](Status& status) {
-      const char* const lane = args.workspaces[0] + size_t{BlockIndex()} * args.layout.lane_bytes;
-      const Header* const headers =
-          reinterpret_cast<const LaneControl*>(lane)->headers[ticket / kTicketStep % 2];
-      const uint64_t tag = uint64_t{ticket} << kTagShift;
+      StoreRelaxed(&status.ticket, ticket);
+      StoreRelaxed(&status.own_signature.lo, args.signature.lo);
+      StoreRelaxed(&status.own_signature.hi, args.signature.hi);
+      const uint32_t place =
+          BlockIndex() * args.layout.lane_bytes + ticket / kTicketStep % 2 * sizeof(status.headers);
       ALLFOLD_NO_UNROLL
-      for (int rank = 0; rank < args.world; ++rank) {
-        const Vec found = LoadRelaxed(&headers[rank].signature);
-        Vec signature = {found.lo ^ tag, found.hi ^ tag};
-        if ((signature.lo | signature.hi) >> kTagShift != 0) signature = {kEmpty, kEmpty};
-        StoreRelaxed(&status.signatures[rank], rank == args.rank ? args.signature : signature);
+      for (uint32_t at = 0; at < sizeof(status.headers); at += sizeof(uint64_t)) {
+        StoreRelaxed(
+            reinterpret_cast<uint64_t*>(reinterpret_cast<char*>(status.headers) + at),
+            LoadAcquire(reinterpret_cast<const uint64_t*>(args.workspaces[0] + (place + at))));
       }
     });
     return false;

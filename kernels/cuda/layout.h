@@ -37,6 +37,7 @@ struct alignas(16) Vec {
 inline constexpr uint64_t kEmpty = ~uint64_t{0};
 
 // What a lane tells each peer when a call starts. Every word has the call's tag in its top byte.
+inline constexpr int kTagShift = 56;
 struct Header {
   Vec signature;
   Vec buffers;  // The sender's input and output in the receiver's address space, or zeros.
@@ -111,10 +112,13 @@ struct Status {
   // While it sets a Wait's bit here, such a wait only keeps setting its word of `overdue`.
   uint32_t deferred;
   uint32_t overdue[kWaitCount];
-  uint32_t closed_replays;    // Set by a kernel that found its lane closed.
-  uint32_t fault;             // The first Fault, written after the fields below.
-  uint32_t peer;              // Of a timeout.
-  Vec signatures[kMaxRanks];  // Of a mismatch. kEmpty for a rank whose header had not arrived.
+  uint32_t closed_replays;  // Set by a kernel that found its lane closed.
+  uint32_t fault;           // The first Fault, written after the fields below.
+  uint32_t peer;            // Of a timeout.
+  // Of a mismatch. The headers without this ticket's tag had not arrived.
+  uint32_t ticket;
+  Vec own_signature;
+  Header headers[kMaxRanks];
 };
 
 // A buffer as a place in a Region. It counts only while that entry has this key.

@@ -96,8 +96,7 @@ struct TwoShot {
     Lane lane(args, shared, Case::World(args));
     Mailbox<Case> mailbox(args, lane, Case::NeedsEveryBit(args));
     TwoShotPush<Case> push(args, lane, mailbox, tile, input);
-    lane.Enter();
-    push.Run(output);
+    lane.EnterAnd([&] { push.Run(output); });
     lane.Leave([&] { PoisonTiles<Case::kWhole>(args, lane.world()); });
   }
 };

@@ -7,7 +7,6 @@
 #include <string>
 #include <thread>
 #include <tuple>
-#include <vector>
 
 #include "core/backends/cuda/connect.h"
 #include "core/backends/cuda/launches.h"
@@ -84,7 +83,7 @@ class CudaBackend final : public Backend {
     context_.health.Fail(
         fault == gpu::Fault::kTimeout
             ? TimeoutError(rank(), static_cast<int>(status_.peer), context_.settings.timeout)
-            : MismatchError(rank(), Signatures()));
+            : MismatchError(rank(), SignaturesIn(status_, resources_->args)));
   }
 
   std::optional<std::chrono::milliseconds> Tick() override {
@@ -101,15 +100,6 @@ class CudaBackend final : public Backend {
 
  private:
   int rank() const { return resources_->args.rank; }
-
-  std::vector<std::optional<Signature>> Signatures() const {
-    std::vector<std::optional<Signature>> calls(resources_->args.world);
-    for (size_t peer = 0; peer < calls.size(); ++peer) {
-      const gpu::Vec words = status_.signatures[peer];
-      if (words.lo != gpu::kEmpty) calls[peer] = {words.lo, words.hi};
-    }
-    return calls;
-  }
 
   // A stream may have only some of the multiprocessors, as in a green context. Asking takes as long
   // as a launch, so the answer is kept while eager calls repeat themselves.

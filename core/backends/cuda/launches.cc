@@ -1,7 +1,5 @@
 #include "core/backends/cuda/launches.h"
 
-#include "core/call/signature.h"
-
 namespace allfold::cuda {
 namespace {
 
@@ -52,6 +50,19 @@ gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args) {
     }
   }
   return AllReduceKernel(algorithm, args);
+}
+
+std::vector<std::optional<Signature>> SignaturesIn(const gpu::Status& status,
+                                                   const gpu::Args& args) {
+  std::vector<std::optional<Signature>> calls(args.world);
+  const uint64_t tag = uint64_t{status.ticket} << gpu::kTagShift;
+  for (int rank = 0; rank < args.world; ++rank) {
+    const gpu::Vec words = status.headers[rank].signature;
+    const Signature call = {words.lo ^ tag, words.hi ^ tag};
+    if ((call.kind | call.size) >> gpu::kTagShift == 0) calls[rank] = call;
+  }
+  calls[args.rank] = {status.own_signature.lo, status.own_signature.hi};
+  return calls;
 }
 
 }  // namespace allfold::cuda

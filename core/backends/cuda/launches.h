@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
+#include <vector>
 
-#include "core/call/call.h"
+#include "core/call/signature.h"
 #include "kernels/cuda/layout.h"
 #include "kernels/cuda/plan.h"
 
@@ -16,6 +18,10 @@ bool MayGoDirect(Algorithm algorithm, uint64_t bytes, const gpu::Args& args);
 
 // Fills in the call's part of `args`, and returns the kernel that moves its data.
 gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args);
+
+// Each rank's call, as far as the kernel that found a mismatch knew it.
+std::vector<std::optional<Signature>> SignaturesIn(const gpu::Status& status,
+                                                   const gpu::Args& args);
 
 // Calls launch(plan, args) for each. `args` comes with the communicator's part and the regions.
 // fits(plan) says whether this rank can launch a cluster; what the peers see does not depend on it.

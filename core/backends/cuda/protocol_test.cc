@@ -319,10 +319,11 @@ TEST(Protocol, EveryRankSeesAMismatchBetweenAnyTwoAlgorithms) {
       for (int rank = 0; rank < 3; ++rank) {
         const gpu::Status& status = ranks.gpus.StatusOf(rank);
         EXPECT_EQ(status.fault, uint32_t(gpu::Fault::kMismatch));
-        // The odd rank needs only one peer's header to know.
-        EXPECT_EQ(status.signatures[1].hi, 100U);
-        const uint64_t usual = std::min(status.signatures[0].hi, status.signatures[2].hi);
-        EXPECT_EQ(usual, 2000U);
+        const Error error = MismatchError(rank, SignaturesIn(status, ranks.gpus.ArgsOf(rank)));
+        EXPECT_TRUE(error.rank() == 1 || error.rank() == kNoRank) << error.what();
+        for (const char* call : {"rank 1 called all_reduce(100 x", "all_reduce(2000 x"}) {
+          EXPECT_NE(std::string(error.what()).find(call), std::string::npos) << error.what();
+        }
         EXPECT_TRUE(ranks.AllPoisoned(rank));
       }
     }
