@@ -1,5 +1,6 @@
 """Names that are late, wrong or no identity, translated addresses, and a stop while joining."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -44,6 +45,18 @@ def joiner(way: str, host: str, world_size: int) -> Callable[..., Communicator]:
         return Communicator.from_env(**options)
 
     return join
+
+
+def check_groups_and_survivors(comm: Communicator) -> None:
+    """Both meet apart from the address at which the ranks joined."""
+    rank, size = comm.rank, comm.world_size
+    for members in ([0, size - 1], list(range(1, size))):
+        if (group := comm.group(members)) is not None:
+            check_sum(group, members.index(rank), len(members), seed=1)
+    with contextlib.suppress(allfold.AbortedError):
+        comm.barrier()
+    comm.abort("enough")
+    check_sum(comm.survivors(), rank, size, seed=2)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +123,7 @@ def test_rank_0_may_have_its_own_name_on_loopback(loopback: str) -> None:
         set_hosts(f"{address(0) if rank else loopback} node0")
         with joiner("launcher", "node0", 2)(rank) as comm:
             check_sum(comm, rank, 2)
-            check_sum(comm.group([0, 1]), rank, 2)
+            check_groups_and_survivors(comm)
         if rank == 0:
             ids.put(unique_id := UniqueId.new("node0"))
         with Communicator(ids.get() if rank else unique_id, rank, 2, **OPTIONS) as comm:
@@ -153,6 +166,7 @@ def test_rank_0_may_be_behind_a_forwarded_port(way: str) -> None:
         os.environ["ALLFOLD_LISTEN_ADDRESS"] = f" 0.0.0.0:{PORT + 5} "
         with join(rank) as comm:
             check_sum(comm, rank, 3)
+            check_groups_and_survivors(comm)
             done.wait(PATIENCE)
 
     on_machines(4, body)
