@@ -53,7 +53,7 @@ void Link::Pump() {
     if (got > 0) {
       parser_.Feed({buffer.data(), static_cast<size_t>(got)});
     } else {
-      End();
+      Reset();
     }
   }
 }
@@ -65,6 +65,12 @@ std::optional<Message> Link::Next() {
     End();
   }
   return message;
+}
+
+void Link::Reset() {
+  const linger at_once{1, 0};
+  if (!ended()) setsockopt(socket_.fd(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+  End();
 }
 
 void Link::End() {
@@ -81,6 +87,9 @@ void CloseAll(std::span<Link> links) {
     Poller poller;
     for (Link& link : links) {
       link.Pump();
+      while (const std::optional<Message> message = link.Next()) {
+        if (message->kind == Kind::kGoodbye) link.Reset();
+      }
       if (link.ended()) continue;
       if (Clock::now() < deadline && (link.backlogged() || link.socket().HasBytesInFlight())) {
         link.Watch(poller);

@@ -41,6 +41,10 @@ class Link {
   // Messages that arrived before the link ended are still delivered.
   std::optional<Message> Next();
 
+  // Ends the link with a peer that has said goodbye, or closed it. An orderly close would hold a
+  // port for a minute, and a program that makes many groups would run out of them.
+  void Reset();
+
   void Trust() { parser_.Trust(); }
 
   const Socket& socket() const { return socket_; }

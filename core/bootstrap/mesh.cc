@@ -132,9 +132,12 @@ bool Mesh::Read(int rank, Connection& connection, std::vector<Event>& events) {
       connection.declined = kind == Kind::kGoodbye;
       continue;
     }
-    fates_[rank].left = kind == Kind::kGoodbye && message->Number(0) == rank;
     events.push_back({Event::Type::kMessage, rank, std::move(*message)});
-    if (left(rank)) return false;
+    if (kind == Kind::kGoodbye) {
+      fates_[rank].left = true;
+      connection.link.Reset();
+      return false;
+    }
     if (kind == Kind::kSuccession) return true;
   }
   return !connection.link.ended();

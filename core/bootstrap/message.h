@@ -35,7 +35,8 @@ enum class Kind : uint8_t {
   kContribution,   // whether the sender waits for the result; topic, bytes
   kResult,         // ; each rank's bytes
   kOverdue,        // step, the timeout in nanoseconds;
-  kGoodbye,        // rank, its count of calls;
+  kGoodbye,        // the sender's rank, its count of calls;
+  kDeparture,      // another rank's goodbye, passed on
   kSurvey,         // serial number, patience in nanoseconds;
   kSurveying,      // serial number;
   kPing,           // round;

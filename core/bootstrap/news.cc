@@ -60,7 +60,7 @@ void News::HearGoodbye(int peer, const Message& goodbye) {
   // CountCall has no fence, so it and Advance may each miss the other's store, for a moment.
   next_count_ = Clock::now() + kSlice;
   AnnounceFailure();  // A rank that left because of a failure is not the cause.
-  if (peer > 0) mesh_.Proclaim(goodbye);
+  if (peer > 0) mesh_.Proclaim({Kind::kDeparture, {rank, calls}});
 }
 
 Clock::time_point News::next_timer() const {

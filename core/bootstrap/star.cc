@@ -332,9 +332,9 @@ void Star::Handle(Mesh::Event& event) {
   const Kind kind = message.kind;
   if (kind == Kind::kFailure) {
     news_.HearFailure(peer, message);
-  } else if (kind == Kind::kGoodbye) {
+  } else if (kind == Kind::kGoodbye || kind == Kind::kDeparture) {
     news_.HearGoodbye(peer, message);
-    if (rank_ == 0 && peer == message.Number(0)) tally_.Leave(peer);
+    if (rank_ == 0 && kind == Kind::kGoodbye && peer != kNoRank) tally_.Leave(peer);
   } else if (kind == Kind::kLeftOut) {
     left_out_ = true;
     throw LeftOutError(rank_);
