@@ -136,6 +136,35 @@ TEST_P(SlowChannelTest, TimeInWhichAWaiterWasStoppedDoesNotCount) {
   }
 }
 
+TEST_P(SlowChannelTest, ARankZeroThatWakesBlamesNoRankThatHadArrived) {
+  Process sleeper([&] {
+    As(
+        0, 3,
+        [](TestRank& self) {
+          self.channel->Contribute("step", "");
+          (void)raise(SIGSTOP);
+          ExpectError(kTimeout, kNoRank, "over", [&] { AwaitFailure(self.health); });
+        },
+        kShort);
+  });
+  const std::jthread alarm([&] {
+    sleeper.AwaitStop();
+    std::this_thread::sleep_for(2 * kShort);
+    sleeper.Signal(SIGCONT);
+  });
+  std::latch passed(2);
+  As(
+      {1, 2}, 3,
+      [&](TestRank& self) {
+        sleeper.AwaitStop();
+        EXPECT_NO_THROW(self.channel->Barrier("step"));
+        passed.arrive_and_wait();
+        self.health.Fail({kTimeout, "over"});
+      },
+      kShort);
+  EXPECT_TRUE(sleeper.Passes());
+}
+
 TEST_P(ChannelTest, AnErrorInADescendantAlsoGivesTheFirstNumber) {
   Run(5, [](TestRank& self) {
     std::array<Health, 3> healths;

@@ -64,7 +64,7 @@ inline int CountEntries(const char* folder) {
 }
 
 inline void LimitDescriptors(int spare) {
-  const auto most = static_cast<rlim_t>(CountEntries("/proc/self/fd") + spare);
+  const auto most = static_cast<rlim_t>(CountEntries("/proc/self/fd")) + spare;
   const rlimit limit{most, most};
   ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
 }

@@ -1,10 +1,14 @@
 // There is one channel of survivors at most. tests/joining/survivors_test.py has the cases that
 // need several networks.
+#include "core/bootstrap/roll_call.h"
+
+#include <algorithm>
 #include <array>
-#include <atomic>
+#include <deque>
 #include <latch>
 #include <list>
 
+#include "core/bootstrap/crypto.h"
 #include "core/bootstrap/expectations.h"
 #include "core/bootstrap/socket.h"
 #include "core/bootstrap/unique_id.h"
@@ -179,6 +183,48 @@ TEST_P(SurvivorsTest, ManyRanksHaveFewLinksEachAndStillRegroup) {
   for (int rank = 1; rank < kSize; ++rank) processes.emplace_back([&] { As(rank, kSize, body); });
   const Process victim([&] { As(0, kSize, Die); });
   for (Process& process : processes) EXPECT_TRUE(process.Passes());
+}
+
+// Serves `mesh` until a rank calls the roll with this round.
+void AwaitRound(Mesh& mesh, int64_t round) {
+  EXPECT_TRUE(Eventually([&] {
+    Poller poller;
+    mesh.Watch(poller);
+    poller.Wait({});
+    return std::ranges::any_of(mesh.Advance(poller), [&](const Mesh::Event& event) {
+      return event.message.kind == Kind::kRollCall && event.message.Number(1) == round;
+    });
+  }));
+}
+
+// Ranks 0 and 1 are played by hand. Rank 1 closes, as it would on getting the list or on dying.
+TEST(RollCallTest, NobodyGoesOnWithoutRanksThatALostLeaderMayHaveTaken) {
+  for (const std::string list : {"111", ""}) {
+    Directory directory{{}, RandomBytes(32), Endpoint::Abstract("any")};
+    std::array<Gate, 3> gates;
+    for (Gate& gate : gates) {
+      gate = directory.OpenGate();
+      directory.contacts.push_back({.address = gate.endpoint(), .direct = true});
+    }
+    std::deque<Mesh> meshes;
+    for (int rank = 0; rank < 3; ++rank) {
+      meshes.emplace_back(rank, 3, std::map<int, Link>(), false)
+          .Open(directory, std::move(gates[rank]));
+    }
+    const std::jthread others([&] {
+      AwaitRound(meshes[0], 1);
+      meshes[0].Send(2, {Kind::kRollCall, {1, 77, INT64_MAX}, {"", "", list}});
+      AwaitRound(meshes[0], 77);
+      for (const int rank : {1, 0}) meshes[rank].Close({Kind::kGoodbye, {rank, 0}});
+    });
+    Health health;
+    const auto call = [&] { return RollCall(meshes[2], {&health, kForever, {}}).members; };
+    if (list.empty()) {
+      EXPECT_EQ(call(), Ranks{2});
+    } else {
+      ExpectError(kPeerLost, 0, "just as it had gathered", call);
+    }
+  }
 }
 
 // Forwards one port to rank 0, as a service does. Rank 0's other ports are refused there.

@@ -43,6 +43,7 @@ std::optional<Error> Roster::Fault() const {
 // The majority must be one of the job that its members believe in, whether or not all have come.
 std::optional<Error> Roster::Disagreement(const char* what, int64_t Claim::* field) const {
   std::vector<std::optional<int64_t>> views;
+  views.reserve(claims_.size());
   for (const Claim& claim : claims_) views.emplace_back(claim.*field);
   std::optional<Dissent> dissent = FindDissent(views);
   if (!dissent) return std::nullopt;

@@ -62,6 +62,7 @@ class StarChannel final : public Channel {
     std::unique_ptr<StarChannel> group;
     if (is_member) {
       std::vector<std::string> addresses;
+      addresses.reserve(members.size());
       for (const int member : members) addresses.push_back(all[member]);
       const auto rank = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
       try {
