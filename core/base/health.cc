@@ -8,15 +8,17 @@
 
 namespace allfold {
 
-Health::Subscription::Subscription(Health& health, Listener listener) : health_(health) {
+Health::Subscription::Subscription(Health& health, Listener listener, Order order)
+    : health_(health),
+      list_(order == Order::kBeforeCallers ? health.early_listeners_ : health.listeners_) {
   const std::scoped_lock lock(health_.mutex_);
   if (health_.cause_) listener(*health_.cause_);
-  position_ = health_.listeners_.insert(health_.listeners_.begin(), std::move(listener));
+  position_ = list_.insert(list_.begin(), std::move(listener));
 }
 
 Health::Subscription::~Subscription() {
   const std::scoped_lock lock(health_.mutex_);
-  health_.listeners_.erase(position_);
+  list_.erase(position_);
 }
 
 void Health::DescendFrom(const Health& parent, const std::vector<int>& members) {
@@ -51,6 +53,7 @@ const Error& Health::Fail(const Error& cause) {
   const std::scoped_lock lock(mutex_);
   if (!cause_) {
     cause_ = Explain(cause);
+    for (const Listener& listener : early_listeners_) listener(*cause_);
     failed_.store(true, std::memory_order_release);
     for (const Listener& listener : listeners_) listener(*cause_);
   }

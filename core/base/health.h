@@ -3,6 +3,7 @@
 #define ALLFOLD_CORE_BASE_HEALTH_H_
 
 #include <atomic>
+#include <cstdint>
 #include <functional>
 #include <list>
 #include <mutex>
@@ -18,18 +19,23 @@ class Health {
  public:
   using Listener = std::function<void(const Error&)>;
 
+  // An early listener runs before failed() is true, and so before any caller can act on the
+  // failure.
+  enum class Order : uint8_t { kAfterCallers, kBeforeCallers };
+
   // Calls a listener once, on the thread that fails the communicator, or at once if it has failed.
   // A listener is quick and does not call Fail. None runs after its subscription is destroyed. The
   // newest runs first, so kernels are released before a log callback, which may block, is told.
   class Subscription {
    public:
-    Subscription(Health& health, Listener listener);
+    Subscription(Health& health, Listener listener, Order order = Order::kAfterCallers);
     Subscription(const Subscription&) = delete;
     Subscription& operator=(const Subscription&) = delete;
     ~Subscription();
 
    private:
     Health& health_;
+    std::list<Listener>& list_;
     std::list<Listener>::iterator position_;
   };
 
@@ -63,6 +69,7 @@ class Health {
   std::mutex mutex_;
   std::atomic<bool> failed_ = false;
   std::optional<Error> cause_;  // Never changes once failed_ is set.
+  std::list<Listener> early_listeners_;
   std::list<Listener> listeners_;
 };
 

@@ -29,6 +29,18 @@ void Mesh::Open(Directory directory, Gate gate) {
 
 bool Mesh::linked(int rank) const { return links_.contains(rank); }
 
+bool Mesh::surely_gone(int rank) const {
+  if (left(rank) || !gone(rank)) return left(rank);
+  const Contact& contact = directory_.contacts[rank];
+  const Endpoint& address = contact.address;
+  return contact.proven || cut_off(rank) || !address.is_tcp() || address.is_loopback() ||
+         address.host() == directory_.contacts[rank_].address.host();
+}
+
+void Mesh::ForgetRefusals() {
+  for (Fate& fate : fates_) fate.refused = false;
+}
+
 bool Mesh::delivered(int rank) const { return !linked(rank) || links_.at(rank).link.delivered(); }
 
 std::optional<int> Mesh::Backlogged() const {
@@ -42,7 +54,13 @@ void Mesh::Want(int rank, Clock::duration delay) {
   if (rank == rank_ || !is_open() || linked(rank) || gone(rank)) return;
   const auto [wish, is_new] = wishes_.try_emplace(rank);
   wish->second.tries_left = kTries;
-  if (is_new) wish->second.next_try = Clock::now() + delay;
+  const Clock::time_point start = Clock::now() + delay;
+  const bool untried = wish->second.pause == Clock::duration();
+  if (is_new || (untried && start < wish->second.next_try)) wish->second.next_try = start;
+}
+
+Clock::duration Mesh::TimeToBeDialled(int rank) const {
+  return std::chrono::milliseconds(directory_.contacts[rank].direct ? 200 + 2 * size() : 0);
 }
 
 void Mesh::Forget(int rank) {

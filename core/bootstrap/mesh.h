@@ -1,8 +1,10 @@
 // One rank's links to the other ranks of a channel. There is at most one for each pair, so messages
 // between two ranks keep their order. Either end may dial it, since NAT may let only one through.
 //
-// A rank is `gone` only on proof: its own goodbye, or a refusal from its own machine. A link that
-// breaks proves nothing, as a proxy may have dropped it, and neither does a refusal from elsewhere.
+// A rank is `gone` after its goodbye, or a refusal at an address that is its own. A link that
+// breaks proves nothing, as a proxy may have dropped it. A firewall can refuse too, so a rank is
+// only `surely_gone` if the refusal is from this machine, from one that answered before, or follows
+// the closing of the rank's link.
 #ifndef ALLFOLD_CORE_BOOTSTRAP_MESH_H_
 #define ALLFOLD_CORE_BOOTSTRAP_MESH_H_
 
@@ -47,12 +49,17 @@ class Mesh {
   bool linked(int rank) const;
   bool left(int rank) const { return fates_[rank].left; }  // It said goodbye.
   bool gone(int rank) const { return left(rank) || fates_[rank].refused; }
+  bool surely_gone(int rank) const;
   bool cut_off(int rank) const { return fates_[rank].cut_off; }  // Its end closed, unannounced.
   bool delivered(int rank) const;  // Whether nothing is on its way over the link.
   std::optional<int> Backlogged() const;
 
   // Dials, after `delay`, unless there is a link by then. It tries a few times after the last call.
   void Want(int rank, Clock::duration delay = {});
+  // How long to leave the dialling to a higher rank.
+  Clock::duration TimeToBeDialled(int rank) const;
+  // What refused a while ago may have been a firewall that has opened since.
+  void ForgetRefusals();
   // Gives up a dial that hangs.
   void Forget(int rank);
 

@@ -43,7 +43,7 @@ enum class Kind : uint8_t {
   kProgress,       // round, progress;
   kFindings,       // serial number, each rank's progress; a '1' for each rank that answered
   kRollCall,    // whether it asks for an answer, round, nanoseconds left; address, suspects, list
-  kLeftOut,     // ;
+  kLeftOut,     // ; a '1' for each survivor, once they are known
   kNoQuorum,    // how many ranks were present;
   kSuccession,  // each survivor's rank; each survivor's address
 };

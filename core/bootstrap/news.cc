@@ -21,7 +21,7 @@ bool Rings(Clock::time_point& timer) {
 }  // namespace
 
 // Threads of one process die and stop together, so links between them would only cost descriptors.
-// The higher rank dials, and the lower does too where an address may be out of reach.
+// The higher rank dials, and the lower does too if no link has come of that.
 void News::WatchNeighbours() {
   if (!mesh_.is_open()) return;
   const std::vector<Contact>& contacts = mesh_.directory().contacts;
@@ -33,18 +33,24 @@ void News::WatchNeighbours() {
          rank += step) {
       if (mesh_.gone(rank) || contacts[rank].process == contacts[own].process) continue;
       ++count;
-      if (watched_[rank] || (rank > own && contacts[rank].direct)) continue;
+      if (watched_[rank]) continue;
       watched_[rank] = true;
-      mesh_.Want(rank);
+      mesh_.Want(rank, rank > own ? mesh_.TimeToBeDialled(rank) : Clock::duration());
       if (leaver_ != kNoRank) next_watch_ = Clock::now() + kWatchDelay;  // It may have left too.
     }
   }
 }
 
 void News::HearFailure(int peer, const Message& failure) {
-  everyone_told_ = everyone_told_ || peer < mesh_.rank();
+  everyone_told_ = everyone_told_ || peer <= 0;
+  if (peer > 0 && peer < mesh_.rank()) tellers_.insert(peer);
   heard_from_rank_zero_ = heard_from_rank_zero_ || peer == 0;
   health_.Fail(FailureOf(failure));
+}
+
+void News::HearLoss(int peer) {
+  if (tellers_.erase(peer) != 0 && tellers_.empty()) time_to_write_ = TimeToWrite();
+  health_.Fail(LostError(peer));
 }
 
 void News::HearGoodbye(int peer, const Message& goodbye) {
@@ -74,7 +80,8 @@ void News::Advance() {
   }
   AnnounceFailure();
   if (Rings(next_watch_) && !failure_) WatchNeighbours();
-  if (Rings(time_to_write_) && failure_ && !std::exchange(everyone_told_, true)) {
+  if (Rings(time_to_write_) && failure_ && tellers_.empty() &&
+      !std::exchange(everyone_told_, true)) {
     WriteToTheRest(*failure_);
   }
 }
@@ -84,18 +91,26 @@ void News::AnnounceFailure() {
   try {
     health_.Check();
   } catch (const Error& cause) {
-    mesh_.Proclaim(FailureMessage(cause));
-    failure_ = FailureMessage(cause);
-    // A large job takes longer to hear. Lower ranks go first, so that not all of them write.
-    time_to_write_ =
-        Clock::now() + 2 * kSlice + std::chrono::milliseconds(2 * mesh_.size() + mesh_.rank());
+    Announce(cause);
   }
+}
+
+void News::Announce(const Error& cause) {
+  if (failure_) return;
+  mesh_.Proclaim(FailureMessage(cause));
+  failure_ = FailureMessage(cause);
+  time_to_write_ = TimeToWrite();
+}
+
+// A large job takes longer to hear. Lower ranks go first, so that not all of them write.
+Clock::time_point News::TimeToWrite() const {
+  return Clock::now() + 2 * kSlice + std::chrono::milliseconds(2 * mesh_.size() + mesh_.rank());
 }
 
 void News::WriteLastLetters() {
   AnnounceFailure();
   if (failure_) {
-    if (!everyone_told_) WriteToTheRest(*failure_);
+    if (!everyone_told_ && tellers_.empty()) WriteToTheRest(*failure_);
   } else if (!mesh_.linked(0) && calls_ < fewest_calls_) {
     WriteToTheRest(Goodbye());
   }

@@ -11,6 +11,8 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
+#include <set>
 #include <vector>
 
 #include "core/base/health.h"
@@ -35,6 +37,7 @@ class News {
   // `peer` is kNoRank for a letter.
   void HearFailure(int peer, const Message& failure);
   void HearGoodbye(int peer, const Message& goodbye);
+  void HearLoss(int peer);
 
   // Whether rank 0 has passed a failure on, and so has nothing more to say.
   bool heard_from_rank_zero() const { return heard_from_rank_zero_; }
@@ -44,12 +47,14 @@ class News {
 
   // Passes Health's cause on, if there is one and that has not been done.
   void AnnounceFailure();
+  void Announce(const Error& cause);
 
   // Sends the letters that cannot wait, as this rank is leaving.
   void WriteLastLetters();
   Message Goodbye() const { return {Kind::kGoodbye, {mesh_.rank(), calls_}}; }
 
  private:
+  Clock::time_point TimeToWrite() const;
   void WriteToTheRest(const Message& message);
 
   Mesh& mesh_;
@@ -59,7 +64,8 @@ class News {
   int leaver_ = kNoRank;                           // The one that made those.
   std::vector<bool> watched_;
   std::optional<Message> failure_;  // Once it is announced.
-  bool everyone_told_ = false;      // Or a lower rank answers for that.
+  bool everyone_told_ = false;
+  std::set<int> tellers_;  // Lower ranks that have the failure, and see to that unless they die.
   bool heard_from_rank_zero_ = false;
   Clock::time_point next_count_ = kNever;
   Clock::time_point next_watch_ = kNever;

@@ -48,6 +48,7 @@ class Survivor {
         peers_(mesh.size()),
         deadline_(Capped(options.timeout)) {
     peers_[rank_].address = gate_.endpoint().bytes();
+    mesh_.ForgetRefusals();
   }
 
   Succession Run() {
@@ -63,11 +64,9 @@ class Survivor {
         if (succession_) break;
       }
     }
-    // The leader may not reach every rank that this one has a link with.
-    for (int rank = 0; rank < size(); ++rank) {
-      if (!std::ranges::binary_search(succession_->members, rank))
-        mesh_.Send(rank, {Kind::kLeftOut});
-    }
+    std::string list(peers_.size(), '0');
+    for (const int rank : succession_->members) list[rank] = '1';
+    PassOnNotice(mesh_, {Kind::kLeftOut, {}, {list}});
     return std::move(*succession_);
   }
 
@@ -80,7 +79,7 @@ class Survivor {
            (peer.heard && now_ - *peer.heard < kSilence && mesh_.linked(rank) && !peer.left_out);
   }
 
-  bool Out(int rank) const { return peers_[rank].left_out || mesh_.gone(rank); }
+  bool Out(int rank) const { return peers_[rank].left_out || mesh_.surely_gone(rank); }
 
   bool Quorate(size_t count) const { return !options_.quorum || 2 * count > peers_.size(); }
 
@@ -131,7 +130,7 @@ class Survivor {
   bool Seek() {
     int allowance = Allowance(seeking_since_);
     for (int rank = 0; rank < rank_; ++rank) {
-      if (!Out(rank) && (allowance-- > 0 || mesh_.linked(rank))) Ask(rank);
+      if (!Out(rank) && !mesh_.gone(rank) && (allowance-- > 0 || mesh_.linked(rank))) Ask(rank);
     }
     if (allowance < 0) return false;
     for (int rank = rank_ + 1; rank < size(); ++rank) {
@@ -159,6 +158,10 @@ class Survivor {
     leading_since_ = leading_since_.value_or(now_);
     const bool settled = now_ - *leading_since_ >= kSettling;
     const bool overdue = settled && now_ >= deadline_;
+    // An early caller may lack the descriptors to lead, and still follow. It must not judge ranks
+    // that it could not dial, nor go on without its notices.
+    const bool is_short = shortage_ && now_ < short_until_;
+    if (is_short && (overdue || last_notice_)) throw Blame(rank_, *shortage_);
     std::vector<int> members;
     std::vector<int> absent;
     for (int rank = 0; rank < size(); ++rank) {
@@ -170,7 +173,8 @@ class Survivor {
       throw NoQuorumError(std::ssize(members), size());
     }
     for (const int rank : absent) {
-      if (overdue || (settled && peers_[rank].suspect && !mesh_.linked(rank))) LeaveOut(rank);
+      if (overdue || (settled && !is_short && peers_[rank].suspect && !mesh_.linked(rank)))
+        LeaveOut(rank);
     }
     if (!absent.empty() || !NoticesDelivered()) {
       last_round_.reset();
@@ -193,9 +197,11 @@ class Survivor {
   // Where a letter may have gone astray, the link must carry the notice.
   bool NoticesDelivered() const {
     if (mesh_.posting()) return false;
-    for (int rank = 0; rank < size() && now_ - last_notice_ < kTimeToDeliver; ++rank) {
-      const bool sure = mesh_.directory().contacts[rank].sure();
-      if (peers_[rank].left_out && !sure && !mesh_.delivered(rank)) return false;
+    for (int rank = 0; rank < size() && last_notice_ && now_ - *last_notice_ < kTimeToDeliver;
+         ++rank) {
+      const Contact& contact = mesh_.directory().contacts[rank];
+      const bool reached = contact.proven || !contact.address.is_tcp();
+      if (peers_[rank].left_out && !reached && !mesh_.delivered(rank)) return false;
     }
     return true;
   }
@@ -228,20 +234,26 @@ class Survivor {
     }
     for (const Mesh::Event& event : events) {
       const Message& message = event.message;
-      if (message.kind == Kind::kLeftOut) throw LeftOutError(rank_);
+      if (message.kind == Kind::kLeftOut) {
+        PassOnNotice(mesh_, message);
+        throw LeftOutError(rank_);
+      }
       if (message.kind == Kind::kNoQuorum) throw NoQuorumError(message.Number(0), size());
       if (event.type != Mesh::Event::Type::kMessage || succession_) continue;
       if (message.kind == Kind::kRollCall) Hear(event.rank, message);
       if (message.kind == Kind::kSuccession) Accept(event.rank, message);
     }
-    if (const std::optional<Error>& shortage = mesh_.shortage(); shortage && !succession_) {
-      throw Blame(rank_, *shortage);
+    if (mesh_.shortage()) {
+      shortage_ = mesh_.shortage();
+      short_until_ = now_ + kSettling;
     }
   }
 
   void Hear(int rank, const Message& call) {
     Peer& peer = peers_[rank];
-    if (!peer.heard) deadline_ = std::min(deadline_, now_ + Capped(Time(call.Number(2))));
+    // A rank that was stopped catches up with the others. The margin keeps delays from adding up.
+    const Time theirs = now_ + Capped(Time(call.Number(2)));
+    if (theirs + (peer.heard ? kAskingPeriod : Time()) < deadline_) deadline_ = theirs;
     peer.heard = now_;
     peer.address = call.Part(0);
     const std::string_view suspects = call.Part(1).substr(0, peers_.size());
@@ -302,7 +314,9 @@ class Survivor {
   Time deadline_;  // The earliest that this rank has heard of.
   Time seeking_since_{};
   std::optional<Time> leading_since_;
-  Time last_notice_{};
+  std::optional<Time> last_notice_;
+  std::optional<Error> shortage_;
+  Time short_until_{};
   int64_t round_ = 1;
   std::optional<int64_t> last_round_;  // The one that all members must answer.
   std::string list_;                   // A '1' for each of those.
@@ -315,6 +329,14 @@ class Survivor {
 
 Succession RollCall(Mesh& mesh, const ChannelOptions& options) {
   return Survivor(mesh, options).Run();
+}
+
+void PassOnNotice(Mesh& mesh, const Message& notice) {
+  const std::string_view list = notice.Part(0).substr(0, mesh.size());
+  const Frame frame = MakeFrame(notice);
+  for (int rank = 0; rank < std::ssize(list); ++rank) {
+    if (list[rank] == '0') mesh.Send(rank, frame);
+  }
 }
 
 Error LeftOutError(int rank) {

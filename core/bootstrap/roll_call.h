@@ -38,6 +38,10 @@ struct Succession {
 // The caller must close the mesh afterwards, whatever the outcome.
 Succession RollCall(Mesh& mesh, const ChannelOptions& options);
 
+// The leader may not reach every rank. So the survivors, and those that they tell, send a notice
+// with the list to each rank that they have a link with and that is not on it.
+void PassOnNotice(Mesh& mesh, const Message& notice);
+
 // What `rank` makes of a notice.
 Error LeftOutError(int rank);
 

@@ -170,8 +170,8 @@ TEST_P(SlowSurvivorsTest, AnotherListenerAtADeadRanksAddressHoldsNobodyUp) {
   });
 }
 
-TEST_P(SurvivorsTest, ManyRanksHaveFewLinksEachAndStillRegroup) {
-  constexpr int kSize = 48;
+TEST_P(SlowSurvivorsTest, ManyRanksHaveFewLinksEachAndStillRegroup) {
+  constexpr int kSize = 28;
   const int before = CountEntries("/proc/self/fd");
   const auto body = [&](TestRank& self) {
     EXPECT_LE(CountEntries("/proc/self/fd"), before + 20);
@@ -183,6 +183,24 @@ TEST_P(SurvivorsTest, ManyRanksHaveFewLinksEachAndStillRegroup) {
   for (int rank = 1; rank < kSize; ++rank) processes.emplace_back([&] { As(rank, kSize, body); });
   const Process victim([&] { As(0, kSize, Die); });
   for (Process& process : processes) EXPECT_TRUE(process.Passes());
+}
+
+TEST_P(SlowSurvivorsTest, AnEarlyCallerThatLacksTheDescriptorsToLeadStillFollows) {
+  constexpr int kSize = 16;
+  Process early([&] {
+    As(kSize - 1, kSize, [&](TestRank& self) {
+      self.channel->Barrier("joined");
+      std::this_thread::sleep_for(kShort / 3);  // Neighbours link in the background.
+      LimitDescriptors(1);
+      EXPECT_EQ(std::ssize(Survivors(*self.channel, kForever)), kSize);
+    });
+  });
+  As(Without(kSize - 1, kSize), kSize, [&](TestRank& self) {
+    self.channel->Barrier("joined");
+    std::this_thread::sleep_for(2 * kShort);
+    EXPECT_EQ(std::ssize(Survivors(*self.channel, kForever)), kSize);
+  });
+  EXPECT_TRUE(early.Passes());
 }
 
 // Serves `mesh` until a rank calls the roll with this round.

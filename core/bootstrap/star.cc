@@ -75,7 +75,10 @@ Star::Star(int rank, int size, std::map<int, Link> links, bool second_hand,
       news_(mesh_, *options.health),
       surveyor_(mesh_),
       tally_(rank == 0 ? size : 0),
-      subscription_(*options.health, [this](const Error&) { OnFailure(); }) {
+      herald_(
+          *options.health, [this](const Error& cause) { OnFailure(cause); },
+          Health::Order::kBeforeCallers),
+      subscription_(*options.health, [this](const Error&) { Wake(); }) {
   Wake();  // Messages may have come in behind the welcome.
   thread_ = StartThread([this] { Run(); });
 }
@@ -110,8 +113,7 @@ std::optional<int> Star::Connect() {
   const auto ranks = std::views::iota(0, size_);
   std::unique_lock lock(mutex_);
   for (const int rank : ranks | std::views::filter(missing)) {
-    const bool waits = rank_ == 0 && mesh_.directory().contacts[rank].direct;
-    mesh_.Want(rank, std::chrono::milliseconds(waits ? 200 + 2 * size_ : 0));
+    mesh_.Want(rank, rank_ == 0 ? mesh_.TimeToBeDialled(rank) : Clock::duration());
   }
   connecting_ = true;
   Wake();
@@ -236,16 +238,20 @@ void Star::AwaitLastWord(Lock& lock) {
 void Star::Wake() const { eventfd_write(wake_.get(), 1); }
 
 // The process may exit or stop as soon as its caller has the error, so the news goes out first.
-// This runs under Health's lock and must not wait for another, so a busy thread is left to do it.
-void Star::OnFailure() {
+// This runs under Health's lock, for which the holder of `mutex_` may be waiting. If so, that one
+// sends it.
+void Star::OnFailure(const Error& cause) {
   if (inherited()) return;
-  if (const Lock lock(mutex_, std::try_to_lock); lock) {
-    try {
-      news_.AnnounceFailure();
-    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the thread tries again.
-    }
+  const Clock::time_point limit = Clock::now() + kSlice;
+  Lock lock(mutex_, std::defer_lock);
+  while (!lock.try_lock()) {
+    if (Clock::now() >= limit) return;
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
-  Wake();
+  try {
+    news_.Announce(cause);
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the thread tries again.
+  }
 }
 
 void Star::Stop() {
@@ -318,7 +324,8 @@ void Star::Handle(Mesh::Event& event) {
   const int peer = event.rank;
   switch (event.type) {
     case Mesh::Event::Type::kLost:
-      throw LostError(peer);
+      news_.HearLoss(peer);
+      return;
     case Mesh::Event::Type::kGarbled:
       throw MalformedError(peer);
     case Mesh::Event::Type::kDeclined:  // It may well have been this rank that was too slow.
@@ -337,6 +344,7 @@ void Star::Handle(Mesh::Event& event) {
     if (rank_ == 0 && kind == Kind::kGoodbye && peer != kNoRank) tally_.Leave(peer);
   } else if (kind == Kind::kLeftOut) {
     left_out_ = true;
+    if (!message.parts.empty() && !std::exchange(passed_on_, true)) PassOnNotice(mesh_, message);
     throw LeftOutError(rank_);
   } else if (peer == kNoRank || kind == Kind::kRollCall || surveyor_.Handle(peer, message)) {
     // Only the caller can make this rank present. Whoever asks will ask again.

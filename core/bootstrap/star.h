@@ -75,7 +75,7 @@ class Star {
   };
 
   void Wake() const;
-  void OnFailure();
+  void OnFailure(const Error& cause);
   void Stop();
   void Run();
   // Waits for the links and serves them. Returns false once the thread must end.
@@ -110,6 +110,7 @@ class Star {
   std::optional<std::vector<std::string>> result_;
   bool failed_by_peer_ = false;
   bool left_out_ = false;
+  bool passed_on_ = false;  // The notice.
   bool connecting_ = false;
   bool stopping_ = false;
 
@@ -117,6 +118,7 @@ class Star {
   Tick tick_;
   Clock::time_point next_tick_;
 
+  Health::Subscription herald_;
   Health::Subscription subscription_;
   std::thread thread_;
 };

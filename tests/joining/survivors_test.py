@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+import time
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -85,6 +87,42 @@ def test_a_stopped_neighbour_of_rank_0_is_told_when_the_others_have_ended() -> N
         return found
 
     assert on_two_machines(WAYS[0], body) == [None, None, [2, 3], [2, 3]]
+
+
+@pytest.mark.parametrize("firewall", ["refuses for a while", "lets one direction through"])
+def test_a_firewall_between_two_ranks_does_not_split_them(firewall: str) -> None:
+    lasts = firewall == "lets one direction through"
+    ports = Path("/proc/sys/net/ipv4/ip_local_port_range")
+    in_step = FORK.Barrier(3)
+
+    def body(rank: int) -> Any:
+        if rank == 1:
+            ports.write_text("40000 40200")  # Its private port, but not those that it dials from.
+        if rank == 2 and lasts:
+            ip(f"rule add to {address(1)} ipproto tcp dport 40000-40200 unreachable")
+        elif rank == 2:
+            ip(f"address add {address(1)}/32 dev lo")
+        with Communicator.from_address(address(0), PORT, rank, 3, **OPTIONS) as comm:
+            ports.write_text("50000 51000")
+            time.sleep(1)  # Neighbours link in the background.
+            if rank == 2 and not lasts:
+                ip(f"address delete {address(1)}/32 dev lo")
+            in_step.wait(PATIENCE)
+            if rank == 0:
+                comm.close()
+            if rank == 2 and lasts:
+                with survivors(comm, timeout=0.1) as rest:
+                    assert members(rest) == [2]
+            in_step.wait(PATIENCE)
+            if rank == 1 and lasts:
+                with pytest.raises(allfold.TimeoutError, match="left out"):
+                    survivors(comm)
+            elif rank != 0 and not lasts:
+                time.sleep(0.3 if rank == 1 else 0)
+                with survivors(comm) as rest:
+                    assert members(rest) == [1, 2]
+
+    on_machines(3, body)
 
 
 @pytest.mark.parametrize("given", ["nowhere", "at the join", "to survivors"])

@@ -6,20 +6,22 @@
  * other for silent, or for present once that one has called, on news of any age. That covers ranks
  * that stop and resume, since a stopped rank is one that takes no step; its kernel still queues
  * what is sent to it. It also covers every loss of a call or of an answer to one, and every way of
- * choosing a leader. The list, a guest's first step and its result may be lost too, as may the notices that the
- * members pass on. The leader's own notice is sent, by letter and over any link, until the
- * receiver's kernel has it, and fails to arrive only across a partition. A rank may give up at any
- * step, which covers each error that the code can raise.
+ * choosing a leader. The list, a guest's first step and its result may be lost too, as may the
+ * notices that the survivors pass on. A rank may give up at any step, which covers each error that
+ * the code can raise, and means that the model says nothing of whether a call ends.
  *
  *   RANKS      how many there are
  *   CRASHES    how many may die, at any step
- *   FOREIGN    this rank's address may refuse connections while it lives, as behind NAT
+ *   FOREIGN    this rank's address refuses all connections while it lives, as behind NAT or a firewall
  *   PARTITION  any notice may be lost
  *   QUORUM     the option
  *
  * It asserts that all ranks that get a communicator get the same one, that they are in it, and that
- * by then every rank that is left out and has not gone has a notice (short of a partition). A rank
- * that can never end is an invalid end state.
+ * by then every rank that is left out and has not gone has a notice (short of a partition).
+ *
+ * It assumes that Mesh::surely_gone is never true of a rank whose gate is open, and that a leader's
+ * notice arrives within the time that the code waits for it: by letter, or else over a link, which
+ * the leader has with a FOREIGN rank. Where either fails, the network counts as partitioned.
  */
 #ifndef RANKS
 #define RANKS 3
@@ -42,7 +44,7 @@
 #define QUORATE(set) true
 #endif
 
-/* Mesh::gone: a goodbye, or a refusal at an address that is known to be the rank's. */
+/* Mesh::surely_gone. */
 #if defined(FOREIGN) && defined(BUG_ANY_REFUSAL_IS_DEATH)
 #define SEEN_GONE(r) (HAS(closed, r) || r == FOREIGN)
 #else
@@ -121,7 +123,12 @@ calling:
           out = out | BIT(r);
 #ifndef BUG_NO_NOTICE
           if
+#if defined(FOREIGN) && defined(BUG_NOTICE_BY_LETTER_ONLY)
+          :: r == FOREIGN
+          :: r != FOREIGN -> noticed = noticed | BIT(r)
+#else
           :: noticed = noticed | BIT(r)
+#endif
 #if defined(PARTITION) || defined(BUG_NOTICE_NOT_AWAITED)
           :: skip
 #endif
