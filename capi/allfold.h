@@ -84,7 +84,7 @@ enum allfold_error_code
 typedef int32_t allfold_error_code;
 #endif  // __cplusplus
 
-/** The type of an element. The numbers are NCCL's. */
+/** The type of an element. The numbers below 32 are NCCL's. */
 enum allfold_dtype
 #ifdef __cplusplus
     : int32_t
@@ -100,15 +100,26 @@ enum allfold_dtype
   ALLFOLD_DTYPE_FLOAT32 = 7,
   ALLFOLD_DTYPE_FLOAT64 = 8,
   ALLFOLD_DTYPE_BFLOAT16 = 9,
+  /** Has no infinity: a result beyond 448 becomes 448, with its sign. */
+  ALLFOLD_DTYPE_FLOAT8_E4M3 = 10,
+  /** A finite result beyond 57,344 becomes 57,344, with its sign. An infinite one stays so. */
+  ALLFOLD_DTYPE_FLOAT8_E5M2 = 11,
+  /**
+   * One byte, which is true unless it is 0. A reduction gives 0 or 1: sum and max are "or", prod and
+   * min are "and", and avg is refused.
+   */
+  ALLFOLD_DTYPE_BOOL = 32,
+  ALLFOLD_DTYPE_INT16 = 33,
+  ALLFOLD_DTYPE_UINT16 = 34,
 };
 #ifndef __cplusplus
 typedef int32_t allfold_dtype;
 #endif  // __cplusplus
 
 /**
- * A reduction operator. The numbers are NCCL's.
+ * A reduction operator. The numbers below 32 are NCCL's.
  *
- * Element i of a result is `((x0[i] op x1[i]) op x2[i]) ...` in rank order. float16 and bfloat16
+ * Element i of a result is `((x0[i] op x1[i]) op x2[i]) ...` in rank order. Floats of 8 and 16 bits
  * accumulate in float32 and round once, to nearest even. Integers wrap. Subnormals and the sign of
  * zero survive. A NaN result has every bit set but the sign. Only a reduction that NCCL does may
  * differ, and deterministic mode gives it none.
@@ -126,6 +137,10 @@ enum allfold_op
   ALLFOLD_OP_MIN = 3,
   /** The accumulated sum over the world size. Integers round toward zero. */
   ALLFOLD_OP_AVG = 4,
+  /** These three are bitwise, and refuse float types. */
+  ALLFOLD_OP_BAND = 32,
+  ALLFOLD_OP_BOR = 33,
+  ALLFOLD_OP_BXOR = 34,
 };
 #ifndef __cplusplus
 typedef int32_t allfold_op;
@@ -144,6 +159,10 @@ enum allfold_collective
   ALLFOLD_COLLECTIVE_ALLTOALL_TRANSPOSE = 4,
   ALLFOLD_COLLECTIVE_BARRIER = 5,
   ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM = 6,
+  ALLFOLD_COLLECTIVE_REDUCE = 7,
+  ALLFOLD_COLLECTIVE_GATHER = 8,
+  ALLFOLD_COLLECTIVE_SCATTER = 9,
+  ALLFOLD_COLLECTIVE_ALLTOALL = 10,
 };
 #ifndef __cplusplus
 typedef int32_t allfold_collective;
@@ -173,7 +192,7 @@ enum allfold_algorithm
 {
   /** One exchange: each rank receives all that its result depends on. */
   ALLFOLD_ALGORITHM_ONE_SHOT = 0,
-  /** Each rank reduces one shard, then the shards are gathered. */
+  /** Each rank reduces or receives one shard, then the shards are gathered. */
   ALLFOLD_ALGORITHM_TWO_SHOT = 1,
   /** Two-shot for large messages: in place on registered buffers, else staged in chunks. */
   ALLFOLD_ALGORITHM_CHUNKED = 2,
@@ -284,7 +303,7 @@ size_t allfold_dtype_get_size(allfold_dtype dtype);
  * that one is caught. In those calls `ALLFOLD_DTYPE_UINT8` matches any type of equal bytes and any
  * shape of another type, so a rank that gives it may finish a call that two others fail.
  *
- * `name` is NumPy's type string where there is one, such as "<i2". The value is a digest, so about
+ * `name` is NumPy's type string where there is one, such as "<c8". The value is a digest, so about
  * one pair of names in 30,000 passes as equal. It needs no release, and must not be stored for
  * another version of the library. For NULL it is a value that every call refuses.
  */
@@ -372,7 +391,7 @@ allfold_error *allfold_comm_new_from_address(const char *host, uint16_t port, in
                                              int32_t world_size, const allfold_config *config,
                                              allfold_comm **comm);
 
-/** Joins the ranks that `allfold run`, torchrun, mpirun or srun started. Collective; blocks. */
+/** Joins the ranks that `allfold run`, torchrun, mpirun, mpiexec or srun started. Collective; blocks. */
 allfold_error *allfold_comm_new_from_env(const allfold_config *config, allfold_comm **comm);
 
 /**
@@ -482,6 +501,36 @@ allfold_error *allfold_comm_broadcast(allfold_comm *comm, const void *input, uin
                                       void *output);
 
 /**
+ * Reduces the ranks' `count` elements into the `output` of `root`, which may equal `input`. The other
+ * ranks' `output` is ignored and may be NULL. Collective.
+ */
+allfold_error *allfold_comm_reduce(allfold_comm *comm, const void *input, uint64_t count,
+                                   allfold_dtype dtype, allfold_op op, int32_t root,
+                                   uintptr_t stream, void *output);
+
+/**
+ * Puts each rank's `count` elements into the `output` of `root`, in rank order. The root's `input` may
+ * be its own part of `output`. The other ranks' `output` is ignored and may be NULL. Collective.
+ */
+allfold_error *allfold_comm_gather(allfold_comm *comm, const void *input, uint64_t count,
+                                   allfold_dtype dtype, int32_t root, uintptr_t stream, void *output);
+
+/**
+ * Gives rank r part r of the `world_size * count` elements at the `input` of `root`. The root's
+ * `output` may be its own part of `input`. The other ranks' `input` is ignored and may be NULL.
+ * Collective.
+ */
+allfold_error *allfold_comm_scatter(allfold_comm *comm, const void *input, uint64_t count,
+                                    allfold_dtype dtype, int32_t root, uintptr_t stream, void *output);
+
+/**
+ * Makes part r of rank s's `input` part s of rank r's `output`. Both have `world_size` parts of
+ * `count` elements, and must not overlap. Collective.
+ */
+allfold_error *allfold_comm_alltoall(allfold_comm *comm, const void *input, uint64_t count,
+                                     allfold_dtype dtype, uintptr_t stream, void *output);
+
+/**
  * With W ranks, turns row-major inputs [rows, columns] into outputs [rows / W, W * columns]:
  *
  *     output_r[t, s * columns + j] = input_s[r * (rows / W) + t, j]
@@ -585,7 +634,8 @@ allfold_error *allfold_comm_clear_captures(allfold_comm *comm);
 
 /**
  * The route of a call with this `count`: `rows * columns` or `rows * hidden_size` where it has
- * those. Every rank gets the same answer.
+ * those. Every rank gets the same answer. It does not hold for a bitwise operator, which never takes
+ * `ALLFOLD_ALGORITHM_DELEGATED`.
  */
 allfold_error *allfold_comm_get_route(const allfold_comm *comm, allfold_collective collective,
                                       uint64_t count, allfold_dtype dtype, allfold_route *route);

@@ -59,10 +59,10 @@ void RefuseNull(const char* name) {
   throw Error(ErrorCode::kInvalidArgument, std::string(name) + " is NULL");
 }
 
-void RefuseValue(const char* name, int32_t value, int count) {
+void RefuseValue(const char* name, int32_t value) {
   throw Error(ErrorCode::kInvalidArgument, "unknown " + std::string(name) + " " +
-                                               std::to_string(value) + "; the values are 0 to " +
-                                               std::to_string(count - 1));
+                                               std::to_string(value) +
+                                               "; allfold.h lists the values of allfold_" + name);
 }
 
 }  // namespace allfold::capi

@@ -32,7 +32,7 @@ allfold_error* Guard(const Body& body) {
 }
 
 [[noreturn]] void RefuseNull(const char* name);
-[[noreturn]] void RefuseValue(const char* name, int32_t value, int count);
+[[noreturn]] void RefuseValue(const char* name, int32_t value);
 
 template <typename T>
 T* NotNull(T* pointer, const char* name) {
@@ -47,7 +47,7 @@ inline Communicator& Unwrap(const allfold_comm* comm, const char* name = "comm")
 // The library's enums have the API's numbers, from 0 to `count` - 1.
 template <typename Enum>
 Enum ToEnum(const char* name, int32_t value, int count) {
-  if (value < 0 || value >= count) RefuseValue(name, value, count);
+  if (value < 0 || value >= count) RefuseValue(name, value);
   return static_cast<Enum>(value);
 }
 

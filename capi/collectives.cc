@@ -12,16 +12,20 @@ using allfold::capi::Unwrap;
 
 namespace {
 
-static_assert(static_cast<int>(Collective::kAllReduceRmsNorm) ==
-              ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM);
-static_assert(allfold::FindDType(ALLFOLD_DTYPE_BFLOAT16)->dtype == allfold::DType::kBfloat16);
-static_assert(allfold::kReduceOpCount == ALLFOLD_OP_AVG + 1);
+static_assert(static_cast<int>(Collective::kAllToAll) == ALLFOLD_COLLECTIVE_ALLTOALL);
+static_assert(allfold::FindDType(ALLFOLD_DTYPE_UINT16)->dtype == allfold::DType::kUint16);
+static_assert(static_cast<int>(allfold::ReduceOp::kXor) == ALLFOLD_OP_BXOR);
 static_assert(allfold::kBackendKindCount == ALLFOLD_BACKEND_NCCL + 1);
 static_assert(allfold::kAlgorithmCount == ALLFOLD_ALGORITHM_ORDERED + 1);
 
 Shape Typed(Shape shape, allfold_dtype dtype) {
-  if (!SetType(dtype, shape)) allfold::capi::RefuseValue("dtype", dtype, allfold::kDTypeCount);
+  if (!SetType(dtype, shape)) allfold::capi::RefuseValue("dtype", dtype);
   return shape;
+}
+
+allfold::ReduceOp ToOp(allfold_op op) {
+  if (allfold::FindReduceOp(op) == allfold::kReduceOps.size()) allfold::capi::RefuseValue("op", op);
+  return static_cast<allfold::ReduceOp>(op);
 }
 
 // A collective on vectors. Those that lack an operator or a root pass 0 for it.
@@ -30,11 +34,8 @@ allfold_error* Run(allfold_comm* comm, Collective collective, const void* input,
                    void* output) {
   return Guard([&] {
     Unwrap(comm).Run(
-        {.shape = Typed({.collective = collective,
-                         .op = ToEnum<allfold::ReduceOp>("op", op, allfold::kReduceOpCount),
-                         .root = root,
-                         .count = count},
-                        dtype),
+        {.shape =
+             Typed({.collective = collective, .op = ToOp(op), .root = root, .count = count}, dtype),
          .input = input,
          .output = output,
          .stream = stream});
@@ -64,6 +65,29 @@ allfold_error* allfold_comm_broadcast(allfold_comm* comm, const void* input, uin
                                       allfold_dtype dtype, int32_t root, uintptr_t stream,
                                       void* output) {
   return Run(comm, Collective::kBroadcast, input, count, dtype, {}, root, stream, output);
+}
+
+allfold_error* allfold_comm_reduce(allfold_comm* comm, const void* input, uint64_t count,
+                                   allfold_dtype dtype, allfold_op op, int32_t root,
+                                   uintptr_t stream, void* output) {
+  return Run(comm, Collective::kReduce, input, count, dtype, op, root, stream, output);
+}
+
+allfold_error* allfold_comm_gather(allfold_comm* comm, const void* input, uint64_t count,
+                                   allfold_dtype dtype, int32_t root, uintptr_t stream,
+                                   void* output) {
+  return Run(comm, Collective::kGather, input, count, dtype, {}, root, stream, output);
+}
+
+allfold_error* allfold_comm_scatter(allfold_comm* comm, const void* input, uint64_t count,
+                                    allfold_dtype dtype, int32_t root, uintptr_t stream,
+                                    void* output) {
+  return Run(comm, Collective::kScatter, input, count, dtype, {}, root, stream, output);
+}
+
+allfold_error* allfold_comm_alltoall(allfold_comm* comm, const void* input, uint64_t count,
+                                     allfold_dtype dtype, uintptr_t stream, void* output) {
+  return Run(comm, Collective::kAllToAll, input, count, dtype, {}, 0, stream, output);
 }
 
 allfold_error* allfold_comm_barrier(allfold_comm* comm, uintptr_t stream) {

@@ -19,14 +19,14 @@ constexpr std::array<std::pair<allfold_dtype, const char*>, 3> kNcclTestsNames =
 
 // A value goes by the name that we print, and by the reference's.
 template <typename ReferenceEnum, typename Enum>
-std::vector<Enum> ParseChoice(std::string_view text, int count, const char* (*name_of)(Enum)) {
+std::vector<Enum> ParseChoice(std::string_view text, const std::vector<ReferenceEnum>& known,
+                              const char* (*name_of)(Enum)) {
   const std::string wanted = ParseWord(text);
   std::vector<Enum> values;
   std::string choices;
-  for (int i = 0; i < count; ++i) {
-    const auto value = static_cast<Enum>(i);
-    if (wanted == "all" || wanted == name_of(value) ||
-        wanted == NameOf(static_cast<ReferenceEnum>(i))) {
+  for (const ReferenceEnum one : known) {
+    const auto value = static_cast<Enum>(one);
+    if (wanted == "all" || wanted == name_of(value) || wanted == NameOf(one)) {
       values.push_back(value);
     }
     choices.append(name_of(value)).append(", ");
@@ -60,11 +60,11 @@ std::string FormatSize(uint64_t bytes) {
 }
 
 std::vector<allfold_dtype> ParseTypes(std::string_view text) {
-  return ParseChoice<reference::Type>(text, reference::kTypeCount, TypeName);
+  return ParseChoice(text, reference::Types(), TypeName);
 }
 
 std::vector<allfold_op> ParseOps(std::string_view text) {
-  return ParseChoice<reference::Op>(text, reference::kOpCount, OpName);
+  return ParseChoice(text, reference::Ops(), OpName);
 }
 
 const char* TypeName(allfold_dtype dtype) {

@@ -12,21 +12,31 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "elements are the low bytes of a word");
 
 constexpr std::array kFormats = {
-    Format{"int8", Kind::kSigned, 8},        Format{"uint8", Kind::kUnsigned, 8},
-    Format{"int32", Kind::kSigned, 32},      Format{"uint32", Kind::kUnsigned, 32},
-    Format{"int64", Kind::kSigned, 64},      Format{"uint64", Kind::kUnsigned, 64},
-    Format{"float16", Kind::kFloat, 16, 10}, Format{"float32", Kind::kFloat, 32, 23},
-    Format{"float64", Kind::kFloat, 64, 52}, Format{"bfloat16", Kind::kFloat, 16, 7},
+    Format{Type::kInt8, "int8", Kind::kSigned, 8},
+    Format{Type::kUint8, "uint8", Kind::kUnsigned, 8},
+    Format{Type::kInt32, "int32", Kind::kSigned, 32},
+    Format{Type::kUint32, "uint32", Kind::kUnsigned, 32},
+    Format{Type::kInt64, "int64", Kind::kSigned, 64},
+    Format{Type::kUint64, "uint64", Kind::kUnsigned, 64},
+    Format{Type::kFloat16, "float16", Kind::kFloat, 16, 10},
+    Format{Type::kFloat32, "float32", Kind::kFloat, 32, 23},
+    Format{Type::kFloat64, "float64", Kind::kFloat, 64, 52},
+    Format{Type::kBfloat16, "bfloat16", Kind::kFloat, 16, 7},
+    Format{Type::kFloat8E4M3, "float8_e4m3", Kind::kFiniteFloat, 8, 3, 448},
+    Format{Type::kFloat8E5M2, "float8_e5m2", Kind::kFloat, 8, 2, 57344},
+    Format{Type::kBool, "bool", Kind::kBool, 8},
+    Format{Type::kInt16, "int16", Kind::kSigned, 16},
+    Format{Type::kUint16, "uint16", Kind::kUnsigned, 16},
 };
-static_assert(kFormats.size() == kTypeCount);
 
 // Holds every value of every integer type, and each sum of two.
 using Integer = __int128;
 
 struct Operator {
+  Op op;
   const char* name;
   Integer (*on_integers)(Integer, Integer);
-  double (*on_floats)(double, double);
+  double (*on_floats)(double, double) = nullptr;
 };
 
 // Propagates NaN, and orders -0 below +0.
@@ -36,19 +46,34 @@ double Least(double a, double b) {
 
 constexpr auto kAdd = [](auto a, auto b) { return a + b; };
 constexpr std::array kOperators = {
-    Operator{"sum", kAdd, kAdd},
-    Operator{"prod",
+    Operator{Op::kSum, "sum", kAdd, kAdd},
+    Operator{Op::kProd, "prod",
              [](Integer a, Integer b) -> Integer {
                const uint64_t wrapped = static_cast<uint64_t>(a) * static_cast<uint64_t>(b);
                return wrapped;
              },
              [](double a, double b) { return a * b; }},
-    Operator{"max", [](Integer a, Integer b) { return std::max(a, b); },
+    Operator{Op::kMax, "max", [](Integer a, Integer b) { return std::max(a, b); },
              [](double a, double b) { return -Least(-a, -b); }},
-    Operator{"min", [](Integer a, Integer b) { return std::min(a, b); }, Least},
-    Operator{"avg", kAdd, kAdd},
+    Operator{Op::kMin, "min", [](Integer a, Integer b) { return std::min(a, b); }, Least},
+    Operator{Op::kAvg, "avg", kAdd, kAdd},
+    Operator{Op::kAnd, "band", [](Integer a, Integer b) { return a & b; }},
+    Operator{Op::kOr, "bor", [](Integer a, Integer b) { return a | b; }},
+    Operator{Op::kXor, "bxor", [](Integer a, Integer b) { return a ^ b; }},
 };
-static_assert(kOperators.size() == kOpCount);
+
+// Each row's place, by its number. Other numbers have one that is out of range.
+template <const auto& kRows, auto kKey>
+constexpr auto kPlaces = [] {
+  std::array<uint8_t, 256> places{};
+  places.fill(kRows.size());
+  for (size_t i = 0; i < kRows.size(); ++i) places.at(static_cast<size_t>(kRows.at(i).*kKey)) = i;
+  return places;
+}();
+
+const Operator& OperatorOf(Op op) {
+  return kOperators.at(kPlaces<kOperators, &Operator::op>[static_cast<size_t>(op)]);
+}
 
 // Accumulates in rank order, and brings each partial result back to the accumulator's range or
 // precision with `fit`.
@@ -73,9 +98,28 @@ uint64_t SignBit(const Format& format) { return uint64_t{1} << (format.bits - 1)
 
 }  // namespace
 
-const Format& FormatOf(Type type) { return kFormats.at(static_cast<size_t>(type)); }
+std::vector<Type> Types() {
+  std::vector<Type> types(kFormats.size());
+  std::ranges::transform(kFormats, types.begin(), &Format::type);
+  return types;
+}
 
-const char* NameOf(Op op) { return kOperators.at(static_cast<size_t>(op)).name; }
+std::vector<Op> Ops() { return OpsOf(Type::kInt8); }
+
+std::vector<Op> OpsOf(Type type) {
+  std::vector<Op> ops;
+  for (const Operator& row : kOperators) {
+    if (IsFloat(type) && row.on_floats == nullptr) continue;
+    if (type != Type::kBool || row.op != Op::kAvg) ops.push_back(row.op);
+  }
+  return ops;
+}
+
+const Format& FormatOf(Type type) {
+  return kFormats.at(kPlaces<kFormats, &Format::type>[static_cast<size_t>(type)]);
+}
+
+const char* NameOf(Op op) { return OperatorOf(op).name; }
 
 uint64_t GetBits(Type type, const void* array, size_t index) {
   const auto* bytes = static_cast<const uint8_t*>(array) + (index * SizeOf(type));
@@ -94,8 +138,9 @@ double Decode(Type type, uint64_t bits) {
   if (format.bits == 64) return std::bit_cast<double>(bits);
   const int fraction = format.fraction_bits;
   const auto magnitude = static_cast<int>(bits & (SignBit(format) - 1));
-  const auto infinity = static_cast<int>(SignBit(format) - (1 << fraction));
-  if (magnitude > infinity) return NAN;
+  const bool finite = format.kind == Kind::kFiniteFloat;
+  const auto infinity = static_cast<int>(SignBit(format) - (finite ? 1 : 1 << fraction));
+  if (magnitude > infinity || (finite && magnitude == infinity)) return NAN;
   const int binade = std::max((magnitude >> fraction) - 1, 0);
   const double unit = PowerOfTwo(LeastExponent(format) + binade - fraction);
   const double value = magnitude == infinity ? INFINITY : (magnitude - (binade << fraction)) * unit;
@@ -107,7 +152,10 @@ uint64_t Encode(Type type, double value) {
   if (std::isnan(value)) return SignBit(format) - 1;
   if (format.bits == 64) return std::bit_cast<uint64_t>(value);
   const int least = LeastExponent(format);
-  const double magnitude = std::min(std::abs(value), PowerOfTwo(2 - least));
+  const bool saturates =
+      format.limit != 0 && (std::isfinite(value) || format.kind == Kind::kFiniteFloat);
+  const double magnitude =
+      std::min(std::abs(value), saturates ? format.limit : PowerOfTwo(2 - least));
   const int exponent =
       std::max(static_cast<int>(std::bit_cast<uint64_t>(magnitude) >> 52) - 1023, least);
   // The leading bit adds one to the exponent field, and so does a carry out of the rounding.
@@ -118,7 +166,7 @@ uint64_t Encode(Type type, double value) {
 
 uint64_t ReduceElement(Type type, Op op, std::span<const uint64_t> inputs) {
   const Format& format = FormatOf(type);
-  const Operator& row = kOperators.at(static_cast<size_t>(op));
+  const Operator& row = OperatorOf(op);
   const int spare = 64 - format.bits;
   switch (format.kind) {
     case Kind::kSigned:
@@ -130,7 +178,12 @@ uint64_t ReduceElement(Type type, Op op, std::span<const uint64_t> inputs) {
       };
       return static_cast<uint64_t>(Fold(inputs, op, row.on_integers, wrap, wrap)) << spare >> spare;
     }
-    case Kind::kFloat: {
+    case Kind::kBool: {
+      const auto truth = [](Integer value) -> Integer { return value != 0 ? 1 : 0; };
+      return static_cast<uint64_t>(Fold(inputs, op, row.on_integers, truth, truth));
+    }
+    case Kind::kFloat:
+    case Kind::kFiniteFloat: {
       // float64 has over twice float32's digits, so rounding to it first changes no result.
       const auto round = [&](double x) { return spare == 0 ? x : static_cast<float>(x); };
       const auto decode = [&](uint64_t bits) { return Decode(type, bits); };

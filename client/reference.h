@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 namespace allfold::reference {
 
@@ -21,19 +22,30 @@ enum class Type : uint8_t {
   kFloat32,
   kFloat64,
   kBfloat16,
+  kFloat8E4M3,
+  kFloat8E5M2,
+  kBool = 32,
+  kInt16,
+  kUint16,
 };
-enum class Op : uint8_t { kSum, kProd, kMax, kMin, kAvg };
-inline constexpr int kTypeCount = 10;
-inline constexpr int kOpCount = 5;
+enum class Op : uint8_t { kSum, kProd, kMax, kMin, kAvg, kAnd = 32, kOr, kXor };
 
-// How bits stand for a number. kFloat is IEEE 754's way, with infinities and NaNs.
-enum class Kind : uint8_t { kSigned, kUnsigned, kFloat };
+std::vector<Type> Types();
+std::vector<Op> Ops();
+// Those that reduce the type.
+std::vector<Op> OpsOf(Type type);
+
+// How bits stand for a number. kFloat is IEEE 754's way, with infinities and NaNs. In kFiniteFloat
+// the top exponent holds numbers too, but for one NaN of each sign.
+enum class Kind : uint8_t { kSigned, kUnsigned, kBool, kFloat, kFiniteFloat };
 
 struct Format {
+  Type type;
   const char* name;
   Kind kind;
   int bits;
   int fraction_bits = 0;
+  double limit = 0;  // Where it is not 0, numbers beyond it saturate.
 };
 
 // These throw for a value that has no row.

@@ -16,19 +16,19 @@ constexpr uint64_t kByteLimit = uint64_t{1} << 48;
 }
 
 // The written buffers come last.
-Extents ExtentsOf(const Call& call, int world_size) {
+Extents ExtentsOf(const Call& call, int rank, int world_size) {
   Extents extents;
   extents.count = 0;
   const auto add = [&](const Extent& extent) { extents.items[extents.count++] = extent; };
   const uint64_t size = OutputBytes(call.shape, world_size);
   if (size == 0) return extents;
-  add({"input", call.input, InputBytes(call.shape, world_size), false});
+  if (call.shape.Sends(rank)) add({"input", call.input, InputBytes(call.shape, world_size), false});
   if (call.shape.traits().epilogue == Epilogue::kRmsNorm) {
     add({"residual", call.residual, size, false});
     add({"weight", call.weight, call.shape.columns * SizeOf(call.shape.dtype), false});
     add({"residual_output", call.residual_output, size, true, 1});
   }
-  add({"output", call.output, size, true, 0});
+  if (call.shape.Receives(rank)) add({"output", call.output, size, true, 0});
   return extents;
 }
 
@@ -88,6 +88,10 @@ void CheckShape(const Shape& shape, int world_size) {
   if (traits.reduces && shape.opaque_type != 0) {
     Refuse(std::string(traits.name) + " cannot take an opaque dtype, which can only be moved");
   }
+  if (!Takes(shape.dtype, shape.op)) {
+    Refuse(std::string("the op ") + kReduceOps[FindReduceOp(static_cast<int>(shape.op))].name +
+           " does not take the dtype " + FindDType(static_cast<int>(shape.dtype))->name);
+  }
   CheckRank("root", shape.root, world_size);
   if (traits.epilogue == Epilogue::kRmsNorm && !Is<kActivation>(shape.dtype)) {
     Refuse("the fused norm's dtype must be float16, bfloat16 or float32");
@@ -106,10 +110,9 @@ Extents CheckCall(const Call& call, int rank, int world_size) {
   if (!std::isfinite(call.epsilon) || call.epsilon < 0) {
     Refuse("epsilon must be finite and not negative");
   }
-  const Extents extents = ExtentsOf(call, world_size);
+  const Extents extents = ExtentsOf(call, rank, world_size);
   const Traits& traits = call.shape.traits();
   const size_t element_size = SizeOf(call.shape.dtype);
-  // Backwards, so that a broadcast's output is not blamed on the input that stands in for it.
   for (size_t i = extents.count; i-- > 0;) {
     const Extent& extent = extents.items[i];
     CheckExtent(extent);

@@ -16,9 +16,10 @@ constexpr int kWorldSize = 4;
 void* At(int64_t offset) { return reinterpret_cast<void*>(0x100000 + offset); }
 
 Call Vector(Collective collective, int64_t input, int64_t output, uint64_t count = 4) {
-  return {.shape = {.collective = collective, .dtype = DType::kFloat32, .count = count},
-          .input = At(input),
-          .output = At(output)};
+  return {
+      .shape = {.collective = collective, .dtype = DType::kFloat32, .root = kRank, .count = count},
+      .input = At(input),
+      .output = At(output)};
 }
 
 // Two rows of two elements: 16 bytes, and 8 of weights.
@@ -43,7 +44,9 @@ TEST(Arguments, EveryRelativePlacementOfTwoBuffers) {
   for (const Case& rule :
        {Case{Collective::kAllReduce, 16, 16, 0}, Case{Collective::kBroadcast, 16, 16, 0},
         Case{Collective::kAllGather, 16, 64, -16}, Case{Collective::kReduceScatter, 64, 16, 16},
-        Case{Collective::kAllToAllTranspose, 16, 16, 1000}}) {
+        Case{Collective::kAllToAllTranspose, 16, 16, 1000}, Case{Collective::kReduce, 16, 16, 0},
+        Case{Collective::kGather, 16, 64, -16}, Case{Collective::kScatter, 64, 16, 16},
+        Case{Collective::kAllToAll, 64, 64, 1000}}) {
     for (int offset = -80; offset <= 80; offset += 4) {
       const bool apart = offset >= rule.input_size || offset <= -rule.output_size;
       EXPECT_EQ(static_cast<bool>(Refused(Vector(rule.collective, 0, offset), "overlap")),

@@ -26,6 +26,9 @@ struct Shape {
   uint16_t dimensions = 0;   // A digest of the array's shape, if the caller gave one.
 
   const Traits& traits() const { return TraitsOf(collective); }
+  // A rank that does not send has no input, and one that does not receive has no output.
+  bool Sends(int rank) const { return !traits().from_root || rank == root; }
+  bool Receives(int rank) const { return !traits().to_root || rank == root; }
 };
 
 // Arguments are checked before a back end sees them. A call with a count of 0 still runs, as a

@@ -21,6 +21,10 @@ enum class Collective : uint8_t {
   kAllToAllTranspose,
   kBarrier,
   kAllReduceRmsNorm,
+  kReduce,
+  kGather,
+  kScatter,
+  kAllToAll,
 };
 
 // Of a buffer, in elements. A collective with none has a count of 0.
@@ -36,6 +40,7 @@ struct Traits {
   bool scatters = false;   // The input is cut into a part for each rank. Else all get all of it.
   bool reduces = false;    // The parts are combined. Else they are set side by side, row by row.
   bool from_root = false;  // Only the root sends.
+  bool to_root = false;    // Only the root receives.
   bool has_rows = false;   // The count is rows * columns. Else a part is a single row.
   bool in_place = true;    // The shorter buffer may be this rank's own part of the longer.
   Epilogue epilogue = Epilogue::kNone;
@@ -56,6 +61,15 @@ inline constexpr std::array kCollectives = {
            .reduces = true,
            .has_rows = true,
            .epilogue = Epilogue::kRmsNorm},
+    Traits{.name = "reduce", .reduces = true, .to_root = true},
+    Traits{.name = "gather", .output = Length::kCountForEachRank, .to_root = true},
+    Traits{
+        .name = "scatter", .input = Length::kCountForEachRank, .scatters = true, .from_root = true},
+    Traits{.name = "alltoall",
+           .input = Length::kCountForEachRank,
+           .output = Length::kCountForEachRank,
+           .scatters = true,
+           .in_place = false},
 };
 
 constexpr const Traits& TraitsOf(Collective collective) {

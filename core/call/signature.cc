@@ -62,7 +62,7 @@ Signature Sign(const Shape& shape) {
   const uint64_t row = shape.columns * unit;
   const uint64_t detail =
       row < kLongRow ? row + shape.root : kLongRow + shape.count / shape.columns % kLongRow;
-  return {.kind = detail | static_cast<uint64_t>(shape.op) << Signature::kOpShift |
+  return {.kind = detail | FindReduceOp(static_cast<int>(shape.op)) << Signature::kOpShift |
                   type << Signature::kTypeShift |
                   uint64_t{shape.dimensions} << Signature::kShapeShift,
           .size = shape.count * unit | static_cast<uint64_t>(shape.collective)
@@ -72,7 +72,7 @@ Signature Sign(const Shape& shape) {
 std::string Describe(const Signature& signature) {
   const uint64_t collective = signature.size >> Signature::kCollectiveShift;
   const uint64_t op = signature.kind >> Signature::kOpShift & 15;
-  if (collective >= kCollectives.size() || op >= kReduceOpCount) return "unknown()";
+  if (collective >= kCollectives.size() || op >= kReduceOps.size()) return "unknown()";
   const Traits& traits = kCollectives[collective];
   std::string text = std::string(traits.name) + "(";
   if (traits.input == Length::kNone) return text + ")";
@@ -88,9 +88,9 @@ std::string Describe(const Signature& signature) {
   if (signature.shape() != Signature::kAnyShape)
     text += ", shape #" + std::to_string(signature.shape());
   if (traits.reduces && traits.epilogue == Epilogue::kNone)
-    text.append(", ").append(kReduceOpNames[op]);
+    text.append(", ").append(kReduceOps[op].name);
   const uint64_t detail = signature.kind % (2 * kLongRow);
-  if (traits.from_root) text += ", root " + std::to_string(detail);
+  if (traits.from_root || traits.to_root) text += ", root " + std::to_string(detail);
   if (traits.has_rows) {
     text += detail < kLongRow ? ", rows of " + std::to_string(detail / unit)
                               : ", " + std::to_string(detail - kLongRow) + " rows";

@@ -53,7 +53,7 @@ TEST(Signature, CallsAgreeOnlyIfEveryFieldDoes) {
     Shape shape = {.collective = static_cast<Collective>(pick({0, 2, 3, 4})),
                    .dtype = static_cast<DType>(pick({2, 7})),
                    .count = pick({1ULL << 24, 1ULL << 39})};
-    if (shape.traits().reduces) shape.op = static_cast<ReduceOp>(pick({0, 4}));
+    if (shape.traits().reduces) shape.op = static_cast<ReduceOp>(pick({0, 4, 32}));
     if (shape.traits().from_root) shape.root = static_cast<int>(pick({0, 1023}));
     if (shape.traits().has_rows) shape.columns = pick({1, 1 << 17, 1 << 22, 1 << 23});
     return shape;
@@ -96,7 +96,7 @@ TEST(Signature, TheUsualNamesAndSwappedDimensionsDiffer) {
               WithDimensions(7, std::array<uint64_t, 2>{8192, rows}));
   }
   Shape shape;
-  for (const int32_t type : {-1, 10, 1000, 0xffff, INT32_MAX, INT32_MIN}) {
+  for (const int32_t type : {-1, 12, 1000, 0xffff, INT32_MAX, INT32_MIN}) {
     EXPECT_FALSE(SetType(type, shape) || SetType(WithDimensions(type, {}), shape)) << type;
   }
 }

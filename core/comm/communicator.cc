@@ -130,7 +130,8 @@ Communicator::Pointer Communicator::NewFromSurvivors(const Options& options) {
 // Unless it fails or logs, this allocates nothing.
 void Communicator::Run(Call call) {
   const Settings& settings = lifecycle_.settings();
-  if (call.shape.traits().from_root && call.shape.root != rank()) call.input = call.output;
+  if (!call.shape.Sends(rank())) call.input = nullptr;
+  if (!call.shape.Receives(rank())) call.output = nullptr;
   const Extents extents = CheckCall(call, rank(), world_size());
   const uint64_t bytes = InputBytes(call.shape, world_size());
   const TraceRange range(CollectiveName(call.shape.collective), bytes);

@@ -31,9 +31,21 @@ BackendKind NativeBackend(const Situation& situation) {
   return situation.on_gpu ? BackendKind::kCuda : BackendKind::kHost;
 }
 
-Route NcclRoute(const Traits& traits, const Settings& settings, const char* reason) {
-  const bool ordered = traits.reduces && settings.deterministic;
+// Whether NCCL could only move the data of this reduction.
+bool IsBeyondNccl(const Shape& shape) {
+  return shape.traits().reduces && (IsBitwise(shape.op) || !Is<kReducedByNccl>(shape.dtype));
+}
+
+Route NcclRoute(const Shape& shape, const Settings& settings, const char* reason) {
+  const bool ordered = (shape.traits().reduces && settings.deterministic) || IsBeyondNccl(shape);
   return {BackendKind::kNccl, ordered ? Algorithm::kOrdered : Algorithm::kDelegated, reason};
+}
+
+// Whether one exchange would leave the root with all the work. On GPUs that is sending the message
+// to each peer. On the CPU, where it is posted once, that is adding up every rank's.
+bool BurdensRoot(const Traits& traits, const Situation& situation) {
+  return situation.world_size > 2 && (situation.on_gpu ? traits.from_root && !traits.scatters
+                                                       : traits.to_root && traits.reduces);
 }
 
 }  // namespace
@@ -93,18 +105,21 @@ bool Uses(BackendKind backend, const Settings& settings, const Situation& situat
 Route ChooseRoute(const Shape& shape, const Settings& settings, const Situation& situation) {
   const Traits& traits = shape.traits();
   if (const char* obstacle = NativeObstacle(settings, situation)) {
-    return NcclRoute(traits, settings, obstacle);
+    return NcclRoute(shape, settings, obstacle);
   }
   const SwitchPoints limits = SwitchPointsOf(settings, situation);
   const uint64_t bytes =
       std::max(InputBytes(shape, situation.world_size), OutputBytes(shape, situation.world_size));
   const bool large = bytes > limits.native_max_size;
-  if (large && NcclTakesLargeCalls(settings, situation)) {
-    return NcclRoute(traits, settings, "the message is larger than native_max_size");
+  if (large && NcclTakesLargeCalls(settings, situation) && !IsBeyondNccl(shape)) {
+    return NcclRoute(shape, settings, "the message is larger than native_max_size");
   }
 
   const BackendKind native = NativeBackend(situation);
-  if (!traits.reduces || traits.scatters) {
+  if (BurdensRoot(traits, situation) && bytes > limits.one_shot_max_size) {
+    return {native, Algorithm::kTwoShot, "the message is larger than one_shot_max_size"};
+  }
+  if (!traits.reduces || traits.scatters || traits.to_root) {
     return {native, Algorithm::kOneShot, "this collective needs only one exchange"};
   }
   if (settings.algorithm) return {native, *settings.algorithm, "the option algorithm is set"};

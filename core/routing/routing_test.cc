@@ -22,7 +22,9 @@ std::string RouteOf(const Shape& shape, const Settings& settings, const Situatio
 std::string Documented(const Shape& shape, const Settings& settings, const Situation& at) {
   const std::string name = CollectiveName(shape.collective);
   const uint64_t bytes =
-      shape.count * (name == "all_gather" || name == "reduce_scatter" ? at.world_size : 1);
+      shape.count * (name.ends_with("gather") || name.ends_with("scatter") || name == "alltoall"
+                         ? at.world_size
+                         : 1);
   const bool native = at.one_machine && at.native_works && at.world_size <= (at.on_gpu ? 8 : 64) &&
                       settings.backend != BackendChoice::kNccl;
   const bool nccl = at.on_gpu && at.nccl_works && settings.backend != BackendChoice::kNative;
@@ -32,6 +34,8 @@ std::string Documented(const Shape& shape, const Settings& settings, const Situa
   }
   if (!native) return "";
   const std::string backend = at.on_gpu ? "cuda " : "host ";
+  if (name == (at.on_gpu ? "broadcast" : "reduce") && at.world_size > 2 && bytes > 100)
+    return backend + "two_shot";
   if (!name.starts_with("all_reduce")) return backend + "one_shot";
   if (settings.algorithm) return backend + AlgorithmName(static_cast<int>(*settings.algorithm));
   if (bytes <= 100) return backend + "one_shot";
@@ -42,7 +46,7 @@ void CompareEveryCall(const Settings& settings, const Situation& situation) {
   const bool served =
       NativeObstacle(settings, situation) == nullptr || UsesNccl(settings, situation);
   bool takes_nccl = false;
-  for (int collective = 0; collective < 7; ++collective) {
+  for (int collective = 0; collective < 11; ++collective) {
     for (const uint64_t count : {0, 100, 101, 1000, 1001, 5000, 5001, 10000, 10001}) {
       const Shape shape = {.collective = static_cast<Collective>(collective), .count = count};
       const std::string expected = Documented(shape, settings, situation);
@@ -71,6 +75,21 @@ TEST(Routing, TheWholeTable) {
           CompareEveryCall(settings, {world_size, bit(0), bit(1), bit(2), bit(3), bit(4)}))
           << world_size << " ranks, row " << row;
     }
+  }
+}
+
+TEST(Routing, NcclOnlyMovesWhatItCannotReduce) {
+  for (const auto& [dtype, op] : {std::pair(DType::kInt32, ReduceOp::kXor),
+                                  {DType::kInt16, ReduceOp::kSum},
+                                  {DType::kBool, ReduceOp::kMax},
+                                  {DType::kFloat8E4M3, ReduceOp::kSum}}) {
+    const Shape shape = {Collective::kAllReduce, dtype, op, 0, 64 * kMiB};
+    EXPECT_EQ(RouteOf(shape, {}, {.world_size = 2, .on_gpu = true, .one_machine = false}),
+              "nccl ordered");
+    EXPECT_EQ(RouteOf(shape, {}, {.world_size = 2, .on_gpu = true}), "cuda chunked");
+    EXPECT_EQ(RouteOf({Collective::kGather, dtype, {}, 0, 64 * kMiB}, {},
+                      {.world_size = 2, .on_gpu = true}),
+              "nccl delegated");
   }
 }
 

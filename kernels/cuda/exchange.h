@@ -10,6 +10,10 @@
 
 namespace allfold::gpu {
 
+ALLFOLD_DEVICE bool Receives(const Args& args, int rank) {
+  return args.receiver < 0 || rank == args.receiver;
+}
+
 // The part of the input that is meant for `receiver`.
 ALLFOLD_DEVICE Span<false> PartFor(const Args& args, int receiver, const Tile& tile) {
   return Span<false>(args.input + receiver * args.input_stride, args.bytes).From(tile.first);
@@ -27,7 +31,7 @@ ALLFOLD_DEVICE void SendParts(const Args& args, const Lane& lane, const Mailbox<
     ALLFOLD_UNROLL
     for (int distance = 1; distance < kMaxRanks; ++distance) {
       if (distance >= lane.world()) break;
-      mailbox.Send(distance, i, values[distance]);
+      if (Receives(args, lane.RankAt(distance))) mailbox.Send(distance, i, values[distance]);
     }
     return true;
   });
@@ -42,6 +46,7 @@ ALLFOLD_DEVICE void ForEachRound(const Args& args, Lane& lane, Action action) {
   } while (++round < args.cut.rounds && lane.Barrier());
 }
 
+// Also the reduction to a root, where the one part is the whole input.
 struct ReduceScatter {
   static constexpr uint32_t kWorkers = General::kWorkers;
 
@@ -50,17 +55,20 @@ struct ReduceScatter {
     Mailbox<General> mailbox(args, lane, General::NeedsEveryBit(args));
     lane.Enter();
     ForEachRound(args, lane, [&](const Tile& tile) {
+      if (!Receives(args, args.rank)) return SendParts(args, lane, mailbox, tile);
       const Span<false> output = Span<false>(args.output, args.bytes).From(tile.first);
       Push<General> push(args, mailbox, PartFor(args, args.rank, tile), tile.vectors);
       SendParts(args, lane, mailbox, tile);
       push.ReduceAll([&](int, uint32_t at, Vec result) { output.Set(at, result); });
     });
-    lane.Leave([&] { PoisonTiles<false>(args, 1); });
+    lane.Leave([&] {
+      if (Receives(args, args.rank)) PoisonTiles<false>(args, 1);
+    });
   }
 };
 
-// All-gather, broadcast and all-to-all. A part is made of rows, and the output interleaves the
-// senders' rows. In the first two a part is a single row.
+// The collectives that only move data. A part is made of rows, and the output interleaves the
+// senders' rows. In all but the transpose a part is a single row.
 struct Copy {
   static constexpr uint32_t kWorkers = General::kWorkers;
 
@@ -70,6 +78,7 @@ struct Copy {
     lane.Enter();
     ForEachRound(args, lane, [&](const Tile& tile) {
       if (Sends(args, args.rank)) SendParts(args, lane, mailbox, tile);
+      if (!Receives(args, args.rank)) return;
       ForEachBatch<General>(tile.vectors, [&](uint32_t i) {
         const Vec own = Sends(args, args.rank) ? PartFor(args, args.rank, tile).Get(i) : Vec{};
         Vec values[1][kMaxRanks];
@@ -130,7 +139,7 @@ struct Copy {
   };
 
   static ALLFOLD_DEVICE_COLD void Poison(const Args& args) {
-    if (!Is<kNanFilled>(args.dtype)) return;
+    if (!Is<kNanFilled>(args.dtype) || !Receives(args, args.rank)) return;
     for (uint32_t round = 0; round < args.cut.rounds; ++round) {
       const Tile tile(args, round, 1);
       for (uint32_t i = ThreadIndex(); i < tile.vectors; i += ThreadCount()) {

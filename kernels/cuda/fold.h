@@ -81,6 +81,61 @@ struct Half {
   }
 };
 
+// Rounds to nearest even, and saturates.
+template <int kFractionBits>
+struct Float8 {
+  using Traits = Float8Traits<kFractionBits>;
+  using Wide = Elements<float, 16>;
+  using Bytes = Elements<uint8_t, 16>;
+
+  static ALLFOLD_DEVICE Wide Widen(Vec vector) {
+    const auto bytes = BitCast<Bytes>(vector);
+    Wide wide;
+    ALLFOLD_UNROLL
+    for (int i = 0; i < Wide::kCount; ++i) {
+      const uint32_t magnitude = bytes.at[i] & 0x7f;
+      uint32_t bits = (magnitude << Traits::kShift) + Traits::kRebias;
+      if (magnitude >> kFractionBits == 0)
+        bits = BitCast<uint32_t>(static_cast<float>(magnitude) * Traits::kLeast);
+      if (magnitude > Traits::kLargestBits)
+        bits = Traits::kHasInfinity && magnitude == 0x7c ? kInfinity : kInfinity + 1;
+      wide.at[i] = BitCast<float>(bits | (bytes.at[i] & 0x80U) << 24);
+    }
+    return wide;
+  }
+
+  static ALLFOLD_DEVICE Vec Narrow(Wide wide) {
+    Bytes bytes;
+    ALLFOLD_UNROLL
+    for (int i = 0; i < Wide::kCount; ++i) {
+      const uint32_t bits = BitCast<uint32_t>(wide.at[i]) & 0x7fffffff;
+      const auto magnitude = BitCast<float>(bits);
+      uint32_t code = (bits - Traits::kRebias + (1U << (Traits::kShift - 1)) - 1 +
+                       (bits >> Traits::kShift & 1)) >>
+                      Traits::kShift;
+      // Added to this, a number is rounded to a multiple of the least.
+      if (magnitude < Traits::kLeastNormal)
+        code = BitCast<uint32_t>(magnitude + Traits::kLeast * 0x1p23F) & 0xff;
+      if (magnitude > Traits::kLargest)
+        code = Traits::kHasInfinity && bits == kInfinity ? 0x7c : Traits::kLargestBits;
+      bytes.at[i] = bits > kInfinity ? 0x7f : code | (BitCast<uint32_t>(wide.at[i]) >> 24 & 0x80);
+    }
+    return BitCast<Vec>(bytes);
+  }
+
+  static constexpr uint32_t kInfinity = 0x7f800000;
+};
+
+// Eight bytes at a time, each 0 or 1.
+struct Bools : Plain<uint64_t> {
+  static ALLFOLD_DEVICE Wide Widen(Vec vector) { return {Truths(vector.lo), Truths(vector.hi)}; }
+
+  static ALLFOLD_DEVICE uint64_t Truths(uint64_t bytes) {
+    constexpr uint64_t kLow = 0x7f7f7f7f7f7f7f7f;
+    return ((((bytes & kLow) + kLow) | bytes) & ~kLow) >> 7;
+  }
+};
+
 using Float16 = Half<false>;
 using Bfloat16 = Half<true>;
 using Float32 = Plain<float>;
@@ -134,10 +189,37 @@ ALLFOLD_DEVICE Vec FoldAs(const Source& source, int count, ReduceOp op) {
   return Format::Narrow(result);
 }
 
+template <typename Format, typename Source>
+ALLFOLD_DEVICE Vec FoldBits(const Source& source, int count, ReduceOp op) {
+  auto result = Format::Widen(source(0));
+  ALLFOLD_NO_UNROLL
+  for (int rank = 1; rank < count; ++rank) {
+    const auto next = Format::Widen(source(rank));
+    ALLFOLD_UNROLL
+    for (int i = 0; i < result.kCount; ++i) {
+      const uint64_t both = result.at[i] & next.at[i];
+      const uint64_t one = result.at[i] ^ next.at[i];
+      result.at[i] = (op != ReduceOp::kXor ? both : 0) | (op != ReduceOp::kAnd ? one : 0);
+    }
+  }
+  return Format::Narrow(result);
+}
+
 // Reduces source(0) to source(count - 1), for any type and operator.
 template <typename Source>
 ALLFOLD_DEVICE_COLD Vec Fold(Source source, int count, DType dtype, ReduceOp op) {
+  if (IsBitwise(op) && dtype != DType::kBool) return FoldBits<Plain<uint64_t>>(source, count, op);
   switch (dtype) {
+    case DType::kBool:
+      return FoldBits<Bools>(source, count, OnBools(op));
+    case DType::kInt16:
+      return FoldAs<Plain<int16_t>>(source, count, op);
+    case DType::kUint16:
+      return FoldAs<Plain<uint16_t>>(source, count, op);
+    case DType::kFloat8E4M3:
+      return FoldAs<Float8<3>>(source, count, op);
+    case DType::kFloat8E5M2:
+      return FoldAs<Float8<2>>(source, count, op);
     case DType::kInt8:
       return FoldAs<Plain<int8_t>>(source, count, op);
     case DType::kUint8:

@@ -160,7 +160,8 @@ struct Args {
   ReduceOp op;
   bool eager;
 
-  int32_t root;  // The only rank that sends, or -1.
+  int32_t root;      // The only rank that sends, or -1.
+  int32_t receiver;  // The only rank that receives, or -1.
   uint64_t
       input_stride;  // From the input for one peer to that for the next; 0 if all get the same.
   uint64_t row_bytes;

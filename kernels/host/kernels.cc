@@ -55,6 +55,10 @@ void DivideIntegers(DType dtype, size_t divisor, size_t bytes, std::byte* sums) 
       return Divide<int8_t>(divisor, bytes, sums);
     case DType::kUint8:
       return Divide<uint8_t>(divisor, bytes, sums);
+    case DType::kInt16:
+      return Divide<int16_t>(divisor, bytes, sums);
+    case DType::kUint16:
+      return Divide<uint16_t>(divisor, bytes, sums);
     case DType::kInt32:
       return Divide<int32_t>(divisor, bytes, sums);
     case DType::kUint32:
@@ -63,11 +67,14 @@ void DivideIntegers(DType dtype, size_t divisor, size_t bytes, std::byte* sums) 
       return Divide<int64_t>(divisor, bytes, sums);
     case DType::kUint64:
       return Divide<uint64_t>(divisor, bytes, sums);
+    case DType::kBool:
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2:
     case DType::kFloat16:
     case DType::kFloat32:
     case DType::kFloat64:
     case DType::kBfloat16:
-      return;  // The loops divide these before they round.
+      return;  // Bool has no average, and the loops divide floats before they round.
   }
 }
 

@@ -137,15 +137,13 @@ class KernelsTest : public testing::TestWithParam<Isa> {
 
 TEST_P(KernelsTest, ReducesEveryTypeWithEveryOperator) {
   uint64_t seed = 0;
-  for (int t = 0; t < reference::kTypeCount; ++t) {
-    for (int o = 0; o < reference::kOpCount; ++o) {
+  for (const Type type : reference::Types()) {
+    for (const Op op : reference::OpsOf(type)) {
       for (const int sources : {1, 2, 3, 8, 64}) {
         for (const Flavour flavour :
              {Flavour::kOrdinary, Flavour::kSpecial, Flavour::kCancelling}) {
-          const auto type = static_cast<Type>(t);
           const size_t count = (sources <= 3 ? 2000 : 128) + reference::Mix(++seed) % 128;
-          CheckReduce(reference::GenerateAll(type, count, flavour, seed, sources), type,
-                      static_cast<Op>(o));
+          CheckReduce(reference::GenerateAll(type, count, flavour, seed, sources), type, op);
           if (HasFailure()) return;
         }
       }
@@ -166,10 +164,38 @@ TEST_P(KernelsTest, ReducesEvery16BitPattern) {
   for (const Type type : {Type::kFloat16, Type::kBfloat16}) {
     for (const int sources : {1, 2, 3}) {
       const auto inputs = reference::GenerateAll(type, 65536, Flavour::kPatterns, 7, sources);
-      for (int op = 0; op < reference::kOpCount; ++op)
-        CheckReduce(inputs, type, static_cast<Op>(op));
+      for (const Op op : reference::OpsOf(type)) CheckReduce(inputs, type, op);
     }
   }
+}
+
+TEST_P(KernelsTest, ReducesEveryPairOfBytes) {
+  std::vector<Bytes> inputs(2, Bytes(65536));
+  for (size_t i = 0; i < 65536; ++i)
+    std::tie(inputs[0][i], inputs[1][i]) = std::pair(i % 256, i / 256);
+  for (const Type type : {Type::kFloat8E4M3, Type::kFloat8E5M2, Type::kBool}) {
+    for (const Op op : reference::OpsOf(type)) CheckReduce(inputs, type, op);
+  }
+}
+
+// The values are those of the OCP's specification of the two formats.
+TEST_P(KernelsTest, Float8RoundsOnceAndSaturates) {
+  const auto sum = [&](DType dtype, const Bytes& terms) {
+    std::vector<const std::byte*> sources;
+    for (const uint8_t& term : terms) sources.push_back(reinterpret_cast<const std::byte*>(&term));
+    std::byte result{};
+    Reduce(GetParam(), dtype, ReduceOp::kSum, sources, 1, &result);
+    return static_cast<int>(result);
+  };
+  EXPECT_EQ(sum(DType::kFloat8E4M3, {0x58, 0x38, 0x38}),
+            0x59);  // 16 + 1 + 1, where 17 would round down.
+  EXPECT_EQ(sum(DType::kFloat8E4M3, {0x7e, 0x7e, 0xfe}), 0x7e);  // 448 + 448 - 448
+  EXPECT_EQ(sum(DType::kFloat8E4M3, {0xfe, 0xfe}), 0xfe);
+  EXPECT_EQ(sum(DType::kFloat8E4M3, {0xff, 0x38}), 0x7f);
+  EXPECT_EQ(sum(DType::kFloat8E5M2, {0x7b, 0x7b}), 0x7b);
+  EXPECT_EQ(sum(DType::kFloat8E5M2, {0xfc, 0x7b}), 0xfc);
+  EXPECT_EQ(sum(DType::kFloat8E5M2, {0xfc, 0x7c}), 0x7f);
+  EXPECT_EQ(sum(DType::kFloat8E5M2, {0x03, 0x01}), 0x04);
 }
 
 TEST_P(KernelsTest, NormalisesRows) {
@@ -189,8 +215,7 @@ INSTANTIATE_TEST_SUITE_P(Isa, KernelsTest,
                          [](const auto& info) { return NameOf(info.param); });
 
 TEST(FillWithNanTest, FillsFloatsAndLeavesIntegers) {
-  for (int t = 0; t < reference::kTypeCount; ++t) {
-    const auto type = static_cast<Type>(t);
+  for (const Type type : reference::Types()) {
     Bytes expected(5 * reference::SizeOf(type), 1);
     Guarded output(expected, type);
     FillWithNan(static_cast<DType>(type), expected.size(), output.data());

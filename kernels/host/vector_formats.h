@@ -81,6 +81,70 @@ struct PlainFormat {
   }
 };
 
+// Each byte becomes 0 or 1.
+template <typename Target>
+struct BoolFormat : PlainFormat<Target, uint8_t> {
+  using Values = Vector<uint8_t, Target::kBytes>;
+
+  static Values Decode(typename Lanes<Target>::Words words) {
+    return reinterpret_cast<Values>(reinterpret_cast<Values>(words) != 0) & 1;
+  }
+};
+
+// The four vectors hold the first to the fourth byte of each word. Encoding saturates.
+template <typename Target, int kFractionBits>
+struct Float8Format {
+  using Scalar = float;
+  using Words = typename Lanes<Target>::Words;
+  using Floats = typename Lanes<Target>::Floats;
+  struct Values {
+    typename Lanes<Target>::Pair first;
+    typename Lanes<Target>::Pair second;
+  };
+
+  static Values Decode(Words words) {
+    return {{Widen(words), Widen(words >> 8)}, {Widen(words >> 16), Widen(words >> 24)}};
+  }
+
+  static Words Encode(Values values) {
+    return Round(values.first.first) | Round(values.first.second) << 8 |
+           Round(values.second.first) << 16 | Round(values.second.second) << 24;
+  }
+
+ private:
+  using Traits = Float8Traits<kFractionBits>;
+  using Integers = Vector<int32_t, Target::kBytes>;
+  static constexpr int kInfinity = 0x7f800000;
+
+  static Floats Widen(Words bytes) {
+    const auto magnitude = reinterpret_cast<Integers>(bytes & 0x7fU);
+    const Words normal = ((bytes & 0x7fU) << Traits::kShift) + Traits::kRebias;
+    const auto subnormal =
+        reinterpret_cast<Words>(__builtin_convertvector(magnitude, Floats) * Traits::kLeast);
+    const Words finite = magnitude < 1 << kFractionBits ? subnormal : normal;
+    // Past the infinity, or the largest number, a fraction makes a NaN.
+    const Words beyond = normal | kInfinity;
+    return reinterpret_cast<Floats>((magnitude > int{Traits::kLargestBits} ? beyond : finite) |
+                                    (bytes & 0x80U) << 24);
+  }
+
+  static Words Round(Floats values) {
+    const Words bits = reinterpret_cast<Words>(values) & 0x7fffffffU;
+    const auto magnitude = reinterpret_cast<Floats>(bits);
+    const Words normal = (bits - Traits::kRebias + ((1U << (Traits::kShift - 1)) - 1) +
+                          (bits >> Traits::kShift & 1U)) >>
+                         Traits::kShift;
+    // Added to this, a number is rounded to a multiple of the least.
+    const Words subnormal = reinterpret_cast<Words>(magnitude + Traits::kLeast * 0x1p23F) & 0xffU;
+    Words code = magnitude < Traits::kLeastNormal ? subnormal : normal;
+    code = magnitude > Traits::kLargest ? Words{} + Traits::kLargestBits : code;
+    if constexpr (Traits::kHasInfinity)
+      code = reinterpret_cast<Integers>(bits) == kInfinity ? Words{} + 0x7cU : code;
+    code |= reinterpret_cast<Words>(values) >> 24 & 0x80U;
+    return reinterpret_cast<Integers>(bits) > kInfinity ? Words{} + 0x7fU : code;
+  }
+};
+
 // The pair holds the even and the odd elements, which takes no shuffle.
 template <typename Target>
 struct Bfloat16Format {

@@ -12,6 +12,16 @@ class VectorReduce {
  public:
   static void Run(DType dtype, ReduceOp op, const Reduction& reduction) {
     switch (dtype) {
+      case DType::kBool:
+        return RunBitwise<BoolFormat<Target>>(OnBools(op), reduction);
+      case DType::kInt16:
+        return RunInteger<int16_t>(op, reduction);
+      case DType::kUint16:
+        return RunInteger<uint16_t>(op, reduction);
+      case DType::kFloat8E4M3:
+        return RunOp<Float8Format<Target, 3>>(op, reduction);
+      case DType::kFloat8E5M2:
+        return RunOp<Float8Format<Target, 2>>(op, reduction);
       case DType::kInt8:
         return RunInteger<int8_t>(op, reduction);
       case DType::kUint8:
@@ -37,13 +47,20 @@ class VectorReduce {
 
  private:
   using L = Lanes<Target>;
-  using Pair = typename L::Pair;
   using Words = typename L::Words;
 
   // Sums and products are unsigned, which wraps.
   template <typename T>
   static void RunInteger(ReduceOp op, const Reduction& reduction) {
+    if (IsBitwise(op)) return RunBitwise<PlainFormat<Target, uint32_t>>(op, reduction);
     RunOp<PlainFormat<Target, T>, PlainFormat<Target, std::make_unsigned_t<T>>>(op, reduction);
+  }
+
+  template <typename Format>
+  static void RunBitwise(ReduceOp op, const Reduction& reduction) {
+    if (op == ReduceOp::kAnd) return Loop<Format, ReduceOp::kAnd>(reduction);
+    if (op == ReduceOp::kOr) return Loop<Format, ReduceOp::kOr>(reduction);
+    Loop<Format, ReduceOp::kXor>(reduction);
   }
 
   template <typename Format, typename Arithmetic = Format>
@@ -84,8 +101,14 @@ class VectorReduce {
 
   template <ReduceOp kOp, typename V>
   static V Combine(V a, V b) {
-    if constexpr (std::is_same_v<V, Pair>) {
+    if constexpr (std::is_class_v<V>) {
       return {Combine<kOp>(a.first, b.first), Combine<kOp>(a.second, b.second)};
+    } else if constexpr (kOp == ReduceOp::kAnd) {
+      return a & b;
+    } else if constexpr (kOp == ReduceOp::kOr) {
+      return a | b;
+    } else if constexpr (kOp == ReduceOp::kXor) {
+      return a ^ b;
     } else if constexpr (kOp == ReduceOp::kSum || kOp == ReduceOp::kAvg) {
       return a + b;
     } else if constexpr (kOp == ReduceOp::kProd) {
@@ -108,8 +131,8 @@ class VectorReduce {
 
   template <typename V, typename Scalar>
   static V Divide(V values, Scalar divisor) {
-    if constexpr (std::is_same_v<V, Pair>) {
-      return {values.first / divisor, values.second / divisor};
+    if constexpr (std::is_class_v<V>) {
+      return {Divide(values.first, divisor), Divide(values.second, divisor)};
     } else {
       return values / divisor;
     }

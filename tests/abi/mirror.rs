@@ -45,6 +45,11 @@ pub enum allfold_dtype {
     Float32 = 7,
     Float64 = 8,
     Bfloat16 = 9,
+    Float8E4m3 = 10,
+    Float8E5m2 = 11,
+    Bool = 32,
+    Int16 = 33,
+    Uint16 = 34,
 }
 
 #[repr(i32)]
@@ -54,6 +59,9 @@ pub enum allfold_op {
     Max = 2,
     Min = 3,
     Avg = 4,
+    Band = 32,
+    Bor = 33,
+    Bxor = 34,
 }
 
 #[repr(i32)]
@@ -65,6 +73,10 @@ pub enum allfold_collective {
     AlltoallTranspose = 4,
     Barrier = 5,
     AllReduceRmsNorm = 6,
+    Reduce = 7,
+    Gather = 8,
+    Scatter = 9,
+    Alltoall = 10,
 }
 
 #[repr(i32)]
@@ -251,6 +263,42 @@ extern "C" {
         dtype: allfold_dtype,
         root: i32,
         stream: uintptr_t,
+        output: *mut c_void,
+    ) -> *mut allfold_error;
+    pub fn allfold_comm_reduce(
+        comm: *mut allfold_comm,
+        input: *const c_void,
+        count: u64,
+        dtype: allfold_dtype,
+        op: allfold_op,
+        root: i32,
+        stream: usize,
+        output: *mut c_void,
+    ) -> *mut allfold_error;
+    pub fn allfold_comm_gather(
+        comm: *mut allfold_comm,
+        input: *const c_void,
+        count: u64,
+        dtype: allfold_dtype,
+        root: i32,
+        stream: usize,
+        output: *mut c_void,
+    ) -> *mut allfold_error;
+    pub fn allfold_comm_scatter(
+        comm: *mut allfold_comm,
+        input: *const c_void,
+        count: u64,
+        dtype: allfold_dtype,
+        root: i32,
+        stream: usize,
+        output: *mut c_void,
+    ) -> *mut allfold_error;
+    pub fn allfold_comm_alltoall(
+        comm: *mut allfold_comm,
+        input: *const c_void,
+        count: u64,
+        dtype: allfold_dtype,
+        stream: usize,
         output: *mut c_void,
     ) -> *mut allfold_error;
     pub fn allfold_comm_alltoall_transpose(

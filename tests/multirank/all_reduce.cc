@@ -12,7 +12,7 @@ SCENARIO(Smoke, EveryCollective, .cpu = "t1 t2", .cuda = "t1 t2 p2") {
     Calls calls = {{.count = 8},
                    {.count = 40'000, .in_place = true},
                    {.type = Type::kInt8, .op = Op::kMax, .count = 1001, .misaligned = true}};
-    for (int collective = 1; collective <= ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM; ++collective) {
+    for (int collective = 1; collective < kCollectiveCount; ++collective) {
       calls.push_back({.collective = static_cast<allfold_collective>(collective),
                        .count = uint64_t{43} * comm.size(),
                        .columns = 43,
@@ -30,14 +30,15 @@ SCENARIO(Smoke, EveryCollective, .cpu = "t1 t2", .cuda = "t1 t2 p2") {
 SCENARIO(AllReduce, EveryTypeAndOperator, .cpu = "t1 t2 t3 t8 p2 m4",
          .cuda = "t1 t2 t3 t4 t5 t7 t8 p2 p4 m4", .nccl = "p2 p4") {
   Calls calls;
-  for (int type = 0; type < reference::kTypeCount; ++type) {
-    for (int op = 0; op < reference::kOpCount; ++op) {
+  for (const Type type : reference::Types()) {
+    for (const Op op : OpsOf(type)) {
       // Where calls are slow, each pair gets one of the four variants.
       for (int variant = 0; variant < 4; ++variant) {
-        if (rank.is_slow() && variant != (type + op) % 4) continue;
+        if (rank.is_slow() && variant != (static_cast<int>(type) + static_cast<int>(op)) % 4)
+          continue;
         const bool ragged = variant >= 2;
-        calls.push_back({.type = static_cast<Type>(type),
-                         .op = static_cast<Op>(op),
+        calls.push_back({.type = type,
+                         .op = op,
                          .count = ragged ? 1531U : 2048U,
                          .flavour = variant % 2 == 0 ? Flavour::kSpecial : Flavour::kOrdinary,
                          .in_place = variant == 1 || variant == 2,
@@ -79,8 +80,8 @@ SCENARIO(AllReduce, Every16BitPattern, .cpu = "t3", .cuda = "t1 t2 t3 t4 t8 p2")
   Calls calls;
   for (const Type type : {Type::kFloat16, Type::kBfloat16}) {
     Call call{.type = type, .count = 65536, .flavour = Flavour::kPatterns, .period = 65536};
-    for (int op = 0; op < reference::kOpCount; ++op) {
-      call.op = static_cast<Op>(op);
+    for (const Op op : OpsOf(type)) {
+      call.op = op;
       calls.push_back(call);
     }
     call.op = Op::kSum;
@@ -91,11 +92,30 @@ SCENARIO(AllReduce, Every16BitPattern, .cpu = "t3", .cuda = "t1 t2 t3 t4 t8 p2")
   rank.ForEachAlgorithm([&](Comm& comm) { RunCalls(comm, calls, 3); });
 }
 
+// The mailbox changes a bit of a word whose top half is all ones. So each value also stands at each
+// place among bytes that are all ones, where in E4M3 the change would turn a NaN into a number.
+SCENARIO(AllReduce, EveryByteAtEveryPlaceOfAWord, .cpu = "t2", .cuda = "t2 t3 p2", .nccl = "p2") {
+  Calls calls;
+  for (const Type type : {Type::kFloat8E4M3, Type::kFloat8E5M2, Type::kBool}) {
+    for (const Flavour flavour : {Flavour::kPatterns, Flavour::kAmongOnes}) {
+      for (const auto collective : {ALLFOLD_COLLECTIVE_ALL_REDUCE, ALLFOLD_COLLECTIVE_REDUCE,
+                                    ALLFOLD_COLLECTIVE_ALL_GATHER}) {
+        calls.push_back({.collective = collective,
+                         .type = type,
+                         .count = 16384,
+                         .flavour = flavour,
+                         .period = 16384,
+                         .root_alone = IsFloat(type) && flavour == Flavour::kAmongOnes});
+      }
+    }
+  }
+  rank.ForEachAlgorithm([&](Comm& comm) { RunCalls(comm, calls); });
+}
+
 // A word of ones is what an empty mailbox holds, so a protocol may take it for "not arrived".
 SCENARIO(AllReduce, SentinelsZerosAndSubnormals, .cpu = "t2 t3", .cuda = "t2 t3 t4 t8 p2") {
   Calls calls;
-  for (int index = 0; index < reference::kTypeCount; ++index) {
-    const auto type = static_cast<Type>(index);
+  for (const Type type : reference::Types()) {
     for (const bool misaligned : {false, true}) {
       calls.push_back({.type = type, .flavour = Flavour::kAllOnes, .misaligned = misaligned});
       calls.push_back({.type = type,

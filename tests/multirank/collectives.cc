@@ -15,18 +15,20 @@ SCENARIO(Collectives, GatherScatterAndBroadcast, .cpu = "t1 t2 t3 t8 p4",
   Random random(1);
   for (const allfold_collective collective :
        {ALLFOLD_COLLECTIVE_ALL_GATHER, ALLFOLD_COLLECTIVE_REDUCE_SCATTER,
-        ALLFOLD_COLLECTIVE_BROADCAST}) {
+        ALLFOLD_COLLECTIVE_BROADCAST, ALLFOLD_COLLECTIVE_REDUCE, ALLFOLD_COLLECTIVE_GATHER,
+        ALLFOLD_COLLECTIVE_SCATTER, ALLFOLD_COLLECTIVE_ALLTOALL}) {
     for (const uint64_t count : {0, 1, 7, 64, 1001, 4096}) {
-      for (int type = 0; type < reference::kTypeCount; ++type) {
+      for (const Type type : reference::Types()) {
         Call call = RandomCall(random, collective, rank.size(), 0);
-        call.type = static_cast<Type>(type);
+        call.type = type;
+        call.op = random.OneOf(OpsOf(type));
         call.count = count;
         call.flavour = count == 64 ? Flavour::kAllOnes : Flavour::kSpecial;
         calls.push_back(call);
       }
     }
   }
-  rank.ForEachMode([&](Comm& comm) { RunCalls(comm, calls, 15); });
+  rank.ForEachMode([&](Comm& comm) { RunCalls(comm, calls, 45); });
 }
 
 SCENARIO(Collectives, Transpose, .cpu = "t1 t2 t3 t8 p4", .cuda = "t1 t2 t3 t4 t8 p2 p4",
@@ -61,6 +63,11 @@ SCENARIO(Collectives, LargeEagerAndCaptured, .cpu = "t3", .cuda = "t2 t3 t8 p2",
           .count = whole,
           .root = 1,
           .misaligned = true},
+         {.collective = ALLFOLD_COLLECTIVE_BROADCAST, .count = whole + 5, .in_place = true},
+         {.collective = ALLFOLD_COLLECTIVE_REDUCE, .count = whole, .root = 1, .in_place = true},
+         {.collective = ALLFOLD_COLLECTIVE_GATHER, .count = part, .root = 1, .in_place = true},
+         {.collective = ALLFOLD_COLLECTIVE_SCATTER, .count = part, .in_place = true},
+         {.collective = ALLFOLD_COLLECTIVE_ALLTOALL, .count = part, .misaligned = true},
          {.collective = kTranspose, .count = whole, .columns = part},
          {.collective = kTranspose, .count = uint64_t{72 * 4000} * rank.size(), .columns = 72}});
     batch.Run();
@@ -163,7 +170,7 @@ SCENARIO(Arguments, RefusalsLeaveTheCommunicatorUsable, .cpu = "t2", .cuda = "t2
     refused(allfold_comm_all_reduce(handle, nullptr, 8, kFloat, kSum, stream, out));
     refused(allfold_comm_all_reduce(handle, in, 8, kFloat, kSum, stream, nullptr));
     refused(
-        allfold_comm_all_reduce(handle, in, 8, static_cast<allfold_dtype>(10), kSum, stream, out));
+        allfold_comm_all_reduce(handle, in, 8, static_cast<allfold_dtype>(12), kSum, stream, out));
     refused(
         allfold_comm_all_reduce(handle, in, 8, kFloat, static_cast<allfold_op>(-1), stream, out));
     refused(allfold_comm_all_reduce(handle, in, 8, kFloat, kSum, stream, in + 4));
@@ -173,6 +180,14 @@ SCENARIO(Arguments, RefusalsLeaveTheCommunicatorUsable, .cpu = "t2", .cuda = "t2
     refused(allfold_comm_reduce_scatter(handle, in, 8, kFloat, kSum, stream, in + 32));
     refused(allfold_comm_broadcast(handle, in, 8, kFloat, 2, stream, out));
     refused(allfold_comm_broadcast(handle, in, 8, kFloat, -1, stream, out));
+    refused(allfold_comm_all_reduce(handle, in, 8, kFloat, ALLFOLD_OP_BOR, stream, out));
+    refused(
+        allfold_comm_all_reduce(handle, in, 8, ALLFOLD_DTYPE_BOOL, ALLFOLD_OP_AVG, stream, out));
+    refused(allfold_comm_reduce(handle, in, 8, kFloat, kSum, 0, stream, nullptr));
+    refused(allfold_comm_reduce(handle, in, 8, kFloat, kSum, 2, stream, out));
+    refused(allfold_comm_gather(handle, out + 32, 8, kFloat, 0, stream, out));
+    refused(allfold_comm_scatter(handle, nullptr, 8, kFloat, 0, stream, out));
+    refused(allfold_comm_alltoall(handle, in, 8, kFloat, stream, in));
     refused(allfold_comm_alltoall_transpose(handle, in, 3, 8, kFloat, stream, out));
     refused(allfold_comm_alltoall_transpose(handle, in, 2, 8, kFloat, stream, in));
     refused(

@@ -238,6 +238,10 @@ SCENARIO(Failure, MismatchedCallsNeverSucceed, .cpu = "t2 t3 p2", .cuda = "t2 t3
       {{}, {.collective = ALLFOLD_COLLECTIVE_ALL_GATHER}},
       {{.collective = ALLFOLD_COLLECTIVE_BROADCAST},
        {.collective = ALLFOLD_COLLECTIVE_BROADCAST, .root = 1}},
+      {{}, {.collective = ALLFOLD_COLLECTIVE_REDUCE}},
+      {{.collective = ALLFOLD_COLLECTIVE_GATHER},
+       {.collective = ALLFOLD_COLLECTIVE_GATHER, .root = 1}},
+      {{.type = Type::kInt16, .op = Op::kAnd}, {.type = Type::kInt16}},
       {kTranspose, {.collective = kTranspose.collective, .count = 480, .columns = 20}}};
   if (rank.on_nccl()) pairs.resize(3);
   for (const auto& [usual, odd] : pairs) {

@@ -7,8 +7,6 @@
 namespace allfold::multirank {
 namespace {
 
-constexpr int kCollectiveCount = ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM + 1;
-
 // Makes a few kilobytes reach every algorithm.
 Options Mixing(Options options = {}) {
   options.insert(
@@ -74,7 +72,9 @@ Calls CallsWith(bool Call::* flag, int world_size) {
   for (const allfold_collective collective :
        {ALLFOLD_COLLECTIVE_ALL_REDUCE, ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM,
         ALLFOLD_COLLECTIVE_ALL_GATHER, ALLFOLD_COLLECTIVE_REDUCE_SCATTER,
-        ALLFOLD_COLLECTIVE_BROADCAST, ALLFOLD_COLLECTIVE_ALLTOALL_TRANSPOSE}) {
+        ALLFOLD_COLLECTIVE_BROADCAST, ALLFOLD_COLLECTIVE_ALLTOALL_TRANSPOSE,
+        ALLFOLD_COLLECTIVE_REDUCE, ALLFOLD_COLLECTIVE_GATHER, ALLFOLD_COLLECTIVE_SCATTER,
+        ALLFOLD_COLLECTIVE_ALLTOALL}) {
     for (const bool in_place : {false, true}) {
       calls.push_back({.collective = collective,
                        .count = uint64_t{1440} * world_size,

@@ -14,13 +14,24 @@ constexpr uint8_t kScribble = 0x5b;
 constexpr size_t kGuardBytes = 32;
 
 constexpr std::array kCollectiveNames = {
-    "all_reduce",         "all_gather", "reduce_scatter",     "broadcast",
-    "alltoall_transpose", "barrier",    "all_reduce_rms_norm"};
+    "all_reduce", "all_gather",          "reduce_scatter", "broadcast", "alltoall_transpose",
+    "barrier",    "all_reduce_rms_norm", "reduce",         "gather",    "scatter",
+    "alltoall"};
 
 bool Reduces(allfold_collective collective) {
-  return collective == ALLFOLD_COLLECTIVE_ALL_REDUCE ||
+  return collective == ALLFOLD_COLLECTIVE_ALL_REDUCE || collective == ALLFOLD_COLLECTIVE_REDUCE ||
          collective == ALLFOLD_COLLECTIVE_REDUCE_SCATTER ||
          collective == ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM;
+}
+
+bool Gathers(const Call& call) {
+  return call.collective == ALLFOLD_COLLECTIVE_ALL_GATHER ||
+         call.collective == ALLFOLD_COLLECTIVE_GATHER;
+}
+
+bool HasOutput(const Call& call, int rank) {
+  return rank == call.root || (call.collective != ALLFOLD_COLLECTIVE_REDUCE &&
+                               call.collective != ALLFOLD_COLLECTIVE_GATHER);
 }
 
 size_t RoundUp(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
@@ -65,10 +76,17 @@ Batch::Slot Batch::Place(const Call& call) {
   };
   const size_t bytes = call.count * element;
   const auto own_part = [&](Span all) { return Span{all.offset + (rank_ * bytes), bytes}; };
-  if (call.collective == ALLFOLD_COLLECTIVE_ALL_GATHER) {
+  if (!HasOutput(call, rank_)) {
+    slot.input = take(bytes);
+    slot.output = take(0);
+  } else if (call.collective == ALLFOLD_COLLECTIVE_ALLTOALL) {
+    slot.input = take(world_size_ * bytes);
+    slot.output = take(world_size_ * bytes);
+  } else if (Gathers(call)) {
     slot.output = take(world_size_ * bytes);
     slot.input = call.in_place ? own_part(slot.output) : take(bytes);
-  } else if (call.collective == ALLFOLD_COLLECTIVE_REDUCE_SCATTER) {
+  } else if (call.collective == ALLFOLD_COLLECTIVE_REDUCE_SCATTER ||
+             call.collective == ALLFOLD_COLLECTIVE_SCATTER) {
     slot.input = take(world_size_ * bytes);
     slot.output = call.in_place ? own_part(slot.input) : take(bytes);
   } else if (call.collective != ALLFOLD_COLLECTIVE_BARRIER) {
@@ -119,15 +137,19 @@ void Batch::Prepare(const Call& call, const Slot& slot, uint64_t seed) {
   const auto expected = [this](Span span) { return expected_.data() + span.offset; };
   std::memcpy(expected(slot.whole), Mirror(slot.whole), slot.whole.bytes);
   uint8_t* output = expected(slot.output);
-  if (Reduces(call.collective)) {
+  if (!HasOutput(call, rank_)) {
+    // Nothing may change.
+  } else if (call.collective == ALLFOLD_COLLECTIVE_SCATTER) {
+    Repeat(tiles[call.root], type, rank_ * call.count, call.count, output);
+  } else if (Reduces(call.collective)) {
     const bool scatters = call.collective == ALLFOLD_COLLECTIVE_REDUCE_SCATTER;
     Repeat(Reduce(tiles, type, call.op), type, scatters ? rank_ * call.count : 0, call.count,
            output);
   } else if (call.collective == ALLFOLD_COLLECTIVE_BROADCAST) {
     Repeat(tiles[call.root], type, 0, call.count, output);
-  } else if (call.collective == ALLFOLD_COLLECTIVE_ALL_GATHER) {
+  } else if (Gathers(call) || call.collective == ALLFOLD_COLLECTIVE_ALLTOALL) {
     for (const Bytes& tile : tiles) {
-      Repeat(tile, type, 0, call.count, output);
+      Repeat(tile, type, Gathers(call) ? 0 : rank_ * call.count, call.count, output);
       output += call.count * element;
     }
   } else if (call.collective == ALLFOLD_COLLECTIVE_ALLTOALL_TRANSPOSE) {
@@ -156,7 +178,8 @@ void Batch::Prepare(const Call& call, const Slot& slot, uint64_t seed) {
 Outcome Batch::Invoke(const Call& call, const Slot& slot, uintptr_t stream) const {
   allfold_comm* comm = comm_.get();
   const uint8_t* input = Data(slot.input);
-  uint8_t* output = Data(slot.output);
+  // An ignored buffer is NULL, or in a call in place some other address.
+  uint8_t* output = HasOutput(call, rank_) || call.in_place ? Data(slot.output) : nullptr;
   const auto op = static_cast<allfold_op>(call.op);
   const uint64_t rows = call.count / call.columns;
   switch (call.collective) {
@@ -177,9 +200,20 @@ Outcome Batch::Invoke(const Call& call, const Slot& slot, uintptr_t stream) cons
       return allfold_comm_all_reduce_rms_norm(comm, input, Data(slot.residual), Data(slot.weight),
                                               rows, call.columns, call.dtype(), call.epsilon,
                                               stream, output, Data(slot.residual_output));
-    default:
-      return allfold_comm_barrier(comm, stream);
+    case ALLFOLD_COLLECTIVE_REDUCE:
+      return allfold_comm_reduce(comm, input, call.count, call.dtype(), op, call.root, stream,
+                                 output);
+    case ALLFOLD_COLLECTIVE_GATHER:
+      return allfold_comm_gather(comm, input, call.count, call.dtype(), call.root, stream, output);
+    case ALLFOLD_COLLECTIVE_SCATTER:
+      if (rank_ != call.root && !call.in_place) input = nullptr;
+      return allfold_comm_scatter(comm, input, call.count, call.dtype(), call.root, stream, output);
+    case ALLFOLD_COLLECTIVE_ALLTOALL:
+      return allfold_comm_alltoall(comm, input, call.count, call.dtype(), stream, output);
+    case ALLFOLD_COLLECTIVE_BARRIER:
+      break;
   }
+  return allfold_comm_barrier(comm, stream);
 }
 
 Outcome Batch::Issue(size_t index, int stream) const {
@@ -320,8 +354,8 @@ Call RandomCall(Random& random, allfold_collective collective, int world_size, u
   if (collective == ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM || random.OneIn(2)) {
     call.type = kModelTypes.at(random.Below(kModelTypes.size()));
   } else {
-    call.type = static_cast<Type>(random.Below(reference::kTypeCount));
-    call.op = static_cast<Op>(random.Below(reference::kOpCount));
+    call.type = random.OneOf(reference::Types());
+    call.op = random.OneOf(OpsOf(call.type));
   }
   call.count = random.Below((max_bytes >> random.Below(12)) + 1) / SizeOf(call.type);
   if (random.OneIn(2)) call.count = RoundUp(call.count, 16);

@@ -20,6 +20,8 @@ using reference::Flavour;
 using reference::Op;
 using reference::Type;
 
+inline constexpr int kCollectiveCount = ALLFOLD_COLLECTIVE_ALLTOALL + 1;
+
 struct Call {
   allfold_dtype dtype() const { return static_cast<allfold_dtype>(type); }
 

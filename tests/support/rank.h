@@ -158,6 +158,10 @@ class Random {
 
   uint64_t Below(uint64_t limit);
   bool OneIn(uint64_t chances) { return Below(chances) == 0; }
+  template <typename T>
+  T OneOf(const std::vector<T>& values) {
+    return values[Below(values.size())];
+  }
 
  private:
   uint64_t state_;

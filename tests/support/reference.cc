@@ -117,13 +117,18 @@ Bytes Generate(Type type, size_t count, Flavour flavour, uint64_t seed, int rank
   for (size_t i = 0; i < count; ++i) {
     uint64_t bits = Mix(own_key + i);
     if (flavour == Flavour::kPatterns) {
-      bits = (i * (own_key | 1)) + (own_key >> 32);
+      // The second term moves the bytes on by one place of a vector after every 256.
+      bits = ((i + (size == 1 ? i / 256 : 0)) * (own_key | 1)) + (own_key >> 32);
+    } else if (flavour == Flavour::kAmongOnes) {
+      bits = i % 8 == i / 2048 % 8 ? i / 8 : ~uint64_t{0};
     } else if (flavour == Flavour::kSpecial) {
       // Each 16 bytes are random bits, one special value, or several. Ranks agree on which, so
       // that special values meet each other.
       const uint64_t run = i * size / 16;
       const uint64_t kind = Mix(shared_key - run) % 3;
       if (kind != 0) bits = SpecialBits(type, kind == 1 ? Mix(own_key - run) : bits);
+    } else if (type == Type::kBool) {
+      bits = (bits & 1) * (bits >> 56);  // Random bits would nearly always be true.
     } else if (IsFloat(type)) {
       const uint64_t shared = flavour == Flavour::kCancelling ? Mix(shared_key + i) : 0;
       Store(type, FloatValue(flavour, bits, shared, rank), data.data(), i);

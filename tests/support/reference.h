@@ -44,7 +44,8 @@ enum class Flavour : uint8_t {
   kCancelling,  // Large values of opposite signs among small ones: the order decides the sum.
   kExact,       // Small powers of two: any order gives one result, at 1, 2, 4 or 8 ranks.
   kAllOnes,     // Every bit set.
-  kPatterns,    // For 16-bit types: any 65,536 elements in a row hold each bit pattern.
+  kPatterns,    // 65,536 16-bit elements hold each pattern; 4,096 bytes, each at each place of 16.
+  kAmongOnes,   // 16,384 bytes hold each at each place of an 8-byte word whose other bits are set.
 };
 
 // One rank's input. A shorter array is a prefix of a longer one with the same other arguments.

@@ -117,7 +117,8 @@ class CudaBackend final : public Backend {
     cudaStream_t stream = device::AsStream(call.stream);
     if (call.captured) graph_tie_.Tie(call.stream, resources_->state);
     gpu::Args shared = resources_->args;
-    if (MayGoDirect(algorithm, OutputBytes(call.shape, shared.world), shared)) {
+    if (call.shape.traits().reduces &&
+        MayGoDirect(algorithm, OutputBytes(call.shape, shared.world), shared)) {
       shared.input_region = registry_.Locate(call.input, call.captured);
       shared.output_region = call.output == call.input
                                  ? shared.input_region

@@ -32,6 +32,7 @@ gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args) {
   args.op = shape.op;
   args.eager = !call.captured;
   args.root = traits.from_root ? shape.root : -1;
+  args.receiver = traits.to_root ? shape.root : -1;
   // A peer picks its kernel by the alignment of its own buffers, and would use it on these.
   if ((reinterpret_cast<uintptr_t>(call.input) | reinterpret_cast<uintptr_t>(call.output)) %
           sizeof(gpu::Vec) !=
@@ -39,7 +40,7 @@ gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args) {
     args.input_region = args.output_region = {};
   }
   if (args.bytes == 0 || !traits.reduces) return gpu::Kernel::kCopy;
-  if (traits.scatters) return gpu::Kernel::kReduceScatter;
+  if (traits.scatters || traits.to_root) return gpu::Kernel::kReduceScatter;
   if (traits.epilogue == Epilogue::kRmsNorm) {
     args.residual = static_cast<const char*>(call.residual);
     args.weight = static_cast<const char*>(call.weight);

@@ -23,6 +23,31 @@ gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args);
 std::vector<std::optional<Signature>> SignaturesIn(const gpu::Status& status,
                                                    const gpu::Args& args);
 
+// A broadcast as a scatter, an all-gather and the few bytes left over. The root then sends the
+// message less than twice, however many ranks there are.
+template <typename Launch>
+void BroadcastInParts(const gpu::Args& whole, Launch launch) {
+  const uint64_t part = whole.bytes / whole.world / sizeof(gpu::Vec) * sizeof(gpu::Vec);
+  const uint64_t done = part * whole.world;
+  const auto copy = [&](const char* input, uint64_t stride, int root, uint64_t bytes,
+                        char* output) {
+    if (bytes == 0) return;
+    gpu::Args args = whole;
+    args.input = input;
+    args.input_stride = stride;
+    args.root = root;
+    args.bytes = args.row_bytes = bytes;
+    args.output = output;
+    const gpu::Plan plan = gpu::MakePlan(gpu::Kernel::kCopy, args);
+    launch(plan, args);
+  };
+  char* const own = whole.output + whole.rank * part;
+  copy(whole.input, part, whole.root, part, own);
+  copy(own, 0, -1, part, whole.output);
+  copy(whole.rank == whole.root ? whole.input + done : nullptr, 0, whole.root, whole.bytes - done,
+       whole.output + done);
+}
+
 // Calls launch(plan, args) for each. `args` comes with the communicator's part and the regions.
 // fits(plan) says whether this rank can launch a cluster; what the peers see does not depend on it.
 template <typename Fits, typename Launch>
@@ -30,6 +55,9 @@ void ForEachLaunch(const Call& call, Algorithm algorithm, gpu::Args args, Fits f
                    Launch launch) {
   gpu::Kernel kernel = Describe(call, algorithm, args);
   const uint64_t bytes = args.bytes;
+  if (algorithm == Algorithm::kTwoShot && args.root >= 0 && args.input_stride == 0 && bytes != 0) {
+    return BroadcastInParts(args, launch);
+  }
   const uint64_t capacity = gpu::Capacity(kernel, args.layout, args.world);
   for (uint64_t done = 0;; args.input += capacity, args.output += capacity) {
     args.bytes = std::min(bytes - done, capacity);

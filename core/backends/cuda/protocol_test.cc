@@ -78,11 +78,20 @@ Bytes Expected(const Shape& shape, const std::vector<Bytes>& inputs, const Bytes
   const size_t row = shape.columns * SizeOf(shape.dtype);
   Bytes result;
   const auto append = [&](const Bytes& more) { std::ranges::copy(more, back_inserter(result)); };
+  const bool rooted =
+      shape.collective == Collective::kReduce || shape.collective == Collective::kGather;
+  if (rooted && static_cast<int>(rank) != shape.root) return result;
   switch (shape.collective) {
     case Collective::kReduceScatter:
       return Slice(reduced, rank * part, part);
     case Collective::kBroadcast:
       return inputs[shape.root];
+    case Collective::kScatter:
+      return Slice(inputs[shape.root], rank * part, part);
+    case Collective::kAllToAll:
+      for (const Bytes& input : inputs) append(Slice(input, rank * part, part));
+      return result;
+    case Collective::kGather:
     case Collective::kAllGather:
       std::ranges::for_each(inputs, append);
       return result;
@@ -91,9 +100,13 @@ Bytes Expected(const Shape& shape, const std::vector<Bytes>& inputs, const Bytes
         for (const Bytes& input : inputs) append(Slice(input, at, row));
       }
       return result;
-    default:
-      return reduced;
+    case Collective::kAllReduce:
+    case Collective::kAllReduceRmsNorm:
+    case Collective::kBarrier:
+    case Collective::kReduce:
+      break;
   }
+  return reduced;
 }
 
 // Calls are queued, and then each rank runs its own on a thread, free to get ahead of the others.
@@ -210,22 +223,23 @@ TEST_P(EveryWorld, RandomCallsAcrossTheWrapAround) {
   const auto below = [&](uint32_t limit) { return static_cast<uint32_t>(random() % limit); };
   Ranks ranks({.world = world, .lane_bytes = 64 << 10, .first_epoch = ~uint32_t{5}, .seed = 1});
   for (int call = 0; call < 600 / world; ++call) {
-    Shape shape = Sum(below(1U << below(13)), static_cast<DType>(below(kDTypeCount)));
+    Shape shape = Sum(below(1U << below(13)), kDTypes.at(below(kDTypes.size())).dtype);
     Options options = {.algorithm = kAlgorithms[below(3)],
                        .flavour = std::array{Flavour::kOrdinary, Flavour::kSpecial,
                                              Flavour::kCancelling, Flavour::kAllOnes}[below(4)],
                        .misaligned = below(2) * below(256),
                        .registered = below(2) == 0 ? 255 : below(256)};
-    if (below(2) == 0) shape.collective = static_cast<Collective>(below(6));
+    if (below(2) == 0) shape.collective = static_cast<Collective>(below(kCollectives.size()));
+    if (shape.collective == Collective::kAllReduceRmsNorm) continue;
+    if (shape.traits().from_root || shape.traits().to_root)
+      shape.root = static_cast<int>(below(world));
     if (shape.collective == Collective::kAllReduce) options.in_place = below(2) == 0;
     if (shape.collective == Collective::kAllReduce && below(2) == 0) {
       shape = Sum(shape.count / 8 * 8,
                   std::array{DType::kFloat16, DType::kBfloat16, DType::kFloat32}[below(3)]);
-    } else if (shape.collective == Collective::kAllReduce ||
-               shape.collective == Collective::kReduceScatter) {
-      shape.op = static_cast<ReduceOp>(below(kReduceOpCount));
-    } else if (shape.collective == Collective::kBroadcast) {
-      shape.root = static_cast<int>(below(world));
+    } else if (shape.traits().reduces) {
+      const auto ops = reference::OpsOf(static_cast<reference::Type>(shape.dtype));
+      shape.op = static_cast<ReduceOp>(ops[below(ops.size())]);
     } else if (shape.collective == Collective::kAllToAllTranspose) {
       shape.columns = 1 + below(1U << below(9));
       shape.count = shape.columns * world * below(8);
@@ -380,6 +394,30 @@ TEST(Protocol, ADeferredTimeoutWaitsForTheHost) {
   std::atomic_ref(status.deferred).store(0);
   running.join();
   EXPECT_EQ(status.fault, uint32_t(gpu::Fault::kTimeout));
+}
+
+TEST(Protocol, EveryByteSurvivesAtEveryPlaceOfAWord) {
+  Ranks ranks({.world = 2, .lane_bytes = 64 << 10, .seed = 13});
+  for (const DType dtype : {DType::kFloat8E4M3, DType::kFloat8E5M2, DType::kBool}) {
+    for (const Flavour flavour : {Flavour::kPatterns, Flavour::kAmongOnes}) {
+      ranks.Add(Sum(16384, dtype), {.algorithm = Algorithm::kTwoShot, .flavour = flavour});
+    }
+  }
+  ranks.RunAndCheck();
+}
+
+TEST(Protocol, TheRootOfALargeBroadcastSendsItLessThanTwice) {
+  Ranks ranks({.world = 8, .lane_bytes = 64 << 10, .seed = 14});
+  constexpr uint64_t kBytes = 50'001;
+  ranks.Add({.collective = Collective::kBroadcast, .root = 3, .count = kBytes},
+            {.algorithm = Algorithm::kTwoShot, .misaligned = 9});
+  uint64_t sent = 0;
+  ForEachLaunch(
+      ranks.steps[3].back().call, Algorithm::kTwoShot, ranks.gpus.ArgsOf(3),
+      [](const gpu::Plan&) { return true; },
+      [&](const gpu::Plan&, const gpu::Args& args) { sent += 7 * args.bytes; });
+  EXPECT_LT(sent, 2 * kBytes);
+  ranks.RunAndCheck();
 }
 
 TEST(Protocol, AbortReleasesAWaitingKernel) {

@@ -53,6 +53,8 @@ class Runner {
         algorithm_(algorithm),
         rank_(exchange.rank()),
         size_(exchange.size()),
+        sends_(call.shape.Sends(rank_)),
+        receives_(call.shape.Receives(rank_)),
         bytes_(InputBytes(call.shape, size_)),
         input_(static_cast<const std::byte*>(call.input)),
         output_(static_cast<std::byte*>(call.output)) {}
@@ -62,7 +64,7 @@ class Runner {
     if (bytes_ == 0) return Barrier();
     if (!traits.reduces) return Move();
     if (!traits.scatters && algorithm_ != Algorithm::kOneShot && size_ > 1) {
-      TwoShotAllReduce();
+      TwoShotReduce();
     } else {
       Deliver([&](const Piece& piece) { Fold(piece, output_ + piece.offset); });
     }
@@ -75,20 +77,23 @@ class Runner {
   // Shows each rank the part that each sender has for it.
   template <typename Consume>
   void Deliver(Consume consume) {
-    if (!call_.shape.traits().scatters) return Share(consume);
-    Scatter(Parts(exchange_, bytes_, bytes_ / size_), consume);
+    const auto if_receiving = [&](const Piece& piece) {
+      if (receives_) consume(piece);
+    };
+    if (!call_.shape.traits().scatters) return Share(if_receiving);
+    Scatter(Parts(exchange_, bytes_, bytes_ / size_), if_receiving);
   }
 
   // Shows the whole input of each sender to all.
   template <typename Consume>
   void Share(Consume consume) {
-    const bool sends = !call_.shape.traits().from_root || call_.shape.root == rank_;
+    const bool posts = sends_ && size_ > 1 && !(call_.shape.traits().to_root && receives_);
     const size_t piece = std::min(bytes_, exchange_.capacity());
     Begin(piece);
     for (size_t offset = 0; offset < bytes_; offset += piece) {
       const size_t bytes = std::min(piece, bytes_ - offset);
-      const std::byte* const own = sends ? input_ + offset : nullptr;
-      if (sends && size_ > 1) Copy(own, bytes, exchange_.Outbox());
+      const std::byte* const own = sends_ ? input_ + offset : nullptr;
+      if (posts) Copy(own, bytes, exchange_.Outbox());
       exchange_.Round();
       consume(Piece{Sources(0, own), offset, bytes});
     }
@@ -99,14 +104,14 @@ class Runner {
   void Scatter(const Parts& parts, Consume consume) {
     Begin(size_ * parts.piece);
     for (size_t offset = 0; offset < parts.part; offset += parts.piece) {
-      for (int peer = 0; peer < size_; ++peer) {
+      for (int peer = 0; peer < size_ && sends_; ++peer) {
         if (peer == rank_) continue;
         Copy(input_ + parts.Start(peer, offset), parts.Bytes(peer, offset),
              exchange_.Outbox() + peer * parts.piece);
       }
       exchange_.Round();
-      consume(Piece{Sources(rank_ * parts.piece, input_ + parts.Start(rank_, offset)), offset,
-                    parts.Bytes(rank_, offset)});
+      const std::byte* const own = sends_ ? input_ + parts.Start(rank_, offset) : nullptr;
+      consume(Piece{Sources(rank_ * parts.piece, own), offset, parts.Bytes(rank_, offset)});
     }
   }
 
@@ -127,11 +132,11 @@ class Runner {
 
   // Each reduced piece travels in the free place of the round that scatters the next, so n pieces
   // take n + 1 rounds. In place, a piece of the input is overwritten only after it was sent.
-  void TwoShotAllReduce() {
+  void TwoShotReduce() {
     const Parts parts(exchange_, bytes_, RoundUpToLine((bytes_ + size_ - 1) / size_));
     size_t reduced_offset = 0;
     const auto gather = [&] {
-      for (int step = 1; step < size_; ++step) {
+      for (int step = 1; step < size_ && receives_; ++step) {
         const int peer = (rank_ + step) % size_;
         Copy(exchange_.Inbox(peer) + peer * parts.piece, parts.Bytes(peer, reduced_offset),
              output_ + parts.Start(peer, reduced_offset));
@@ -139,8 +144,9 @@ class Runner {
     };
     Scatter(parts, [&](const Piece& piece) {
       if (piece.offset != 0) gather();
-      Fold(piece, output_ + parts.Start(rank_, piece.offset),
-           exchange_.Outbox() + rank_ * parts.piece);
+      std::byte* const posted = exchange_.Outbox() + rank_ * parts.piece;
+      receives_ ? Fold(piece, output_ + parts.Start(rank_, piece.offset), posted)
+                : Fold(piece, posted);
       reduced_offset = piece.offset;
     });
     exchange_.Round();
@@ -184,6 +190,8 @@ class Runner {
   Algorithm algorithm_;
   int rank_;
   int size_;
+  bool sends_;
+  bool receives_;
   size_t bytes_;  // Of the input.
   const std::byte* input_;
   std::byte* output_;

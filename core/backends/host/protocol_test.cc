@@ -89,18 +89,21 @@ Bytes Slice(const Bytes& bytes, size_t begin, size_t size) {
 struct Case {
   Case(uint64_t seed, int size) {
     auto next = [state = Mix(seed)](uint64_t limit) mutable { return Mix(++state) % limit; };
-    shape.collective = static_cast<Collective>(next(7));
-    shape.dtype = static_cast<DType>(next(kDTypeCount));
+    shape.collective = static_cast<Collective>(next(kCollectives.size()));
+    shape.dtype = kDTypes.at(next(kDTypes.size())).dtype;
     shape.count = next(2 + next(1 + 1200 / SizeOf(shape.dtype)));
-    in_place = next(2) == 0 && !Is(Collective::kAllToAllTranspose);
-    if (Is(Collective::kAllReduce) || Is(Collective::kReduceScatter)) {
-      shape.op = static_cast<ReduceOp>(next(kReduceOpCount));
+    in_place = next(2) == 0 && shape.traits().in_place;
+    if (Is(Collective::kReduce) || Is(Collective::kAllReduce) || Is(Collective::kReduceScatter)) {
+      const auto ops = reference::OpsOf(type());
+      shape.op = static_cast<ReduceOp>(ops[next(ops.size())]);
     }
-    if (Is(Collective::kAllReduce) || Is(Collective::kAllReduceRmsNorm)) {
+    if (Is(Collective::kReduce) || Is(Collective::kAllReduce) ||
+        Is(Collective::kAllReduceRmsNorm)) {
       algorithm = static_cast<Algorithm>(next(3));
       shape.count *= 1 + next(std::min(size, 4));
     }
-    if (Is(Collective::kBroadcast)) shape.root = static_cast<int>(next(size));
+    if (shape.traits().from_root || shape.traits().to_root)
+      shape.root = static_cast<int>(next(size));
     if (Is(Collective::kBarrier)) shape.count = 0;
     if (Is(Collective::kAllToAllTranspose)) {
       shape.columns = 1 + next(50);
@@ -123,15 +126,18 @@ struct Case {
   size_t bytes() const { return shape.count * SizeOf(shape.dtype); }
 
   Bytes Expected(int rank) const {
+    if ((Is(Collective::kReduce) || Is(Collective::kGather)) && rank != shape.root) return {};
+    if (Is(Collective::kScatter)) return Slice(inputs[shape.root], rank * bytes(), bytes());
     if (Is(Collective::kReduceScatter)) return Slice(reduced, rank * bytes(), bytes());
     if (Is(Collective::kBroadcast)) return inputs[shape.root];
     if (Is(Collective::kAllReduceRmsNorm)) {
       return reference::AddRmsNorm(reduced, residual, weight, type(), kEpsilon).output;
     }
-    const bool gather = Is(Collective::kAllGather);
-    if (!gather && !Is(Collective::kAllToAllTranspose)) return reduced;
-    const size_t row = gather ? bytes() : shape.columns * SizeOf(shape.dtype);
-    const size_t part = gather ? bytes() : bytes() / inputs.size();
+    const bool gather = Is(Collective::kAllGather) || Is(Collective::kGather);
+    const bool transpose = Is(Collective::kAllToAllTranspose);
+    if (!gather && !transpose && !Is(Collective::kAllToAll)) return reduced;
+    const size_t row = transpose ? shape.columns * SizeOf(shape.dtype) : bytes();
+    const size_t part = transpose ? bytes() / inputs.size() : bytes();
     Bytes expected;
     for (size_t at = 0; at < part; at += row) {
       for (const Bytes& input : inputs) {
@@ -150,13 +156,15 @@ struct Case {
     Bytes residual_output(residual.size());
     Call call = {shape,         input.data(),           output.data(), residual.data(),
                  weight.data(), residual_output.data(), kEpsilon};
-    if (in_place && Is(Collective::kAllGather)) {
+    if (!shape.Receives(r)) {
+      call.output = nullptr;
+    } else if (in_place && (Is(Collective::kAllGather) || Is(Collective::kGather))) {
       call.input =
           std::copy_backward(input.begin(), input.end(), output.data() + (r + 1) * bytes());
     } else if (in_place) {
-      call.output = input.data() + (Is(Collective::kReduceScatter) ? r * bytes() : 0);
+      call.output = input.data() + (shape.traits().scatters ? r * bytes() : 0);
     }
-    if (Is(Collective::kBroadcast) && r != shape.root) call.input = nullptr;
+    if (!shape.Sends(r)) call.input = nullptr;
     rank.Run(call, algorithm);
     return reference::Difference(call.output, expected.data(),
                                  expected.size() / SizeOf(shape.dtype), type());

@@ -38,6 +38,8 @@ struct Api {
   Result (*group_end)();
   Result (*all_reduce)(const void* input, void* output, size_t count, int dtype, int op, Comm comm,
                        Stream stream);
+  Result (*reduce)(const void* input, void* output, size_t count, int dtype, int op, int root,
+                   Comm comm, Stream stream);
   Result (*reduce_scatter)(const void* input, void* output, size_t count, int dtype, int op,
                            Comm comm, Stream stream);
   Result (*all_gather)(const void* input, void* output, size_t count, int dtype, Comm comm,

@@ -125,6 +125,9 @@ void CheckReductions(int world, size_t count, Algorithm algorithm) {
       shape = {Collective::kReduceScatter, DType::kFloat32, ReduceOp::kSum, 0, count / world};
       EXPECT_TRUE(rank.Run(shape, algorithm, inputs[test.rank], part, in_place, test.rank * part) ==
                   Slice(sum, test.rank * part, part));
+      shape = {Collective::kReduce, DType::kFloat32, ReduceOp::kSum, world - 1, count};
+      const Bytes own = test.rank == shape.root ? sum : Bytes();
+      EXPECT_TRUE(rank.Run(shape, algorithm, inputs[test.rank], own.size(), in_place) == own);
     }
   });
 }
@@ -137,6 +140,28 @@ TEST_F(NcclBackend, ReducesInRankOrderAcrossChunks) {
 }
 
 TEST_F(NcclBackend, DelegatesReductions) { CheckReductions(4, 1003, Algorithm::kDelegated); }
+
+TEST_F(NcclBackend, SendsPartsToAndFromARoot) {
+  const auto inputs = reference::GenerateAll(reference::Type::kUint8, 30, {}, 8, 3);
+  RunTestRanks(3, [&](TestRank& test) {
+    Rank rank(test);
+    rank.backend->Start();
+    const auto run = [&](Collective collective, size_t output_bytes, bool in_place = false) {
+      return rank.Run({.collective = collective, .root = 1, .count = 10}, Algorithm::kDelegated,
+                      inputs[test.rank], output_bytes, in_place, 10);
+    };
+    const auto parts = [&](size_t offset) {
+      Bytes all;
+      for (const Bytes& input : inputs) std::copy_n(&input[offset], 10, std::back_inserter(all));
+      return all;
+    };
+    const size_t own = size_t{10} * test.rank;
+    EXPECT_EQ(run(Collective::kAllToAll, 30), parts(own));
+    EXPECT_EQ(run(Collective::kGather, 30), test.rank == 1 ? parts(0) : Bytes(30, 0xAB));
+    for (const bool in_place : {false, true})
+      EXPECT_EQ(run(Collective::kScatter, 10, in_place), Slice(inputs[1], own, 10));
+  });
+}
 
 TEST_F(NcclBackend, MovesDataAndNormalises) {
   static constexpr int kWorld = 3;

@@ -20,6 +20,7 @@ class Steps {
   Steps(Link& link, std::span<std::byte> scratch, const Call& call)
       : link_(link),
         shape_(call.shape),
+        receives_(shape_.Receives(link.rank())),
         stream_(device::AsStream(call.stream)),
         input_(static_cast<const std::byte*>(call.input)),
         output_(static_cast<std::byte*>(call.output)),
@@ -27,15 +28,15 @@ class Steps {
         scratch_(scratch.data()),
         slot_(SlotBytes(scratch.size(), link.size())) {}
 
-  void OrderedAllReduce() {
+  void OrderedReduce() {
     const uint64_t capacity = slot_ * link_.size();
     for (uint64_t done = 0; done < bytes_; done += capacity) {
       const uint64_t chunk = std::min(capacity, bytes_ - done);
       if (chunk * link_.size() <= std::min(capacity, kMaxGatheredBytes)) {
         link_.AllGather(input_ + done, scratch_, chunk, stream_);
-        Reduce(chunk, chunk, output_ + done);
+        if (receives_) Reduce(chunk, chunk, output_ + done);
       } else {
-        ReduceByShards(input_ + done, chunk, output_ + done);
+        ReduceByShards(input_ + done, chunk, receives_ ? output_ + done : nullptr);
       }
     }
   }
@@ -46,6 +47,25 @@ class Steps {
       AllToAll(input_ + done, bytes_, chunk, scratch_, slot_);
       Reduce(slot_, chunk, output_ + done);
     }
+  }
+
+  // Each part goes from its sender straight to its place.
+  void SendParts() {
+    const Traits& traits = shape_.traits();
+    link_.Exchange(
+        [&](int peer) {
+          Transfer transfer;
+          if (shape_.Sends(link_.rank()) && shape_.Receives(peer)) {
+            transfer.from = input_ + (traits.scatters ? peer * bytes_ : 0);
+            transfer.send_bytes = bytes_;
+          }
+          if (receives_ && shape_.Sends(peer)) {
+            transfer.to = output_ + (traits.from_root ? 0 : peer * bytes_);
+            transfer.receive_bytes = bytes_;
+          }
+          return peer == link_.rank() && transfer.from == transfer.to ? Transfer{} : transfer;
+        },
+        stream_);
   }
 
   void Transpose() {
@@ -83,13 +103,18 @@ class Steps {
           return Transfer{input + theirs.offset, theirs.bytes, scratch_ + peer * slot_, own.bytes};
         },
         stream_);
-    if (own.bytes > 0) Reduce(slot_, own.bytes, output + own.offset);
+    std::byte* const reduced = receives_ ? output + own.offset : scratch_;
+    if (own.bytes > 0) Reduce(slot_, own.bytes, reduced);
     if (link_.size() == 1) return;
     link_.Exchange(
         [&](int peer) {
           if (peer == link_.rank()) return Transfer{};
+          Transfer transfer{reduced, shape_.Receives(peer) ? own.bytes : 0};
+          if (!receives_) return transfer;
           const Shard theirs = ShardOf(bytes, link_.size(), peer);
-          return Transfer{output + own.offset, own.bytes, output + theirs.offset, theirs.bytes};
+          transfer.to = output + theirs.offset;
+          transfer.receive_bytes = theirs.bytes;
+          return transfer;
         },
         stream_);
   }
@@ -103,6 +128,7 @@ class Steps {
 
   Link& link_;
   const Shape& shape_;
+  bool receives_;
   cudaStream_t stream_;
   const std::byte* input_;
   std::byte* output_;
@@ -122,12 +148,16 @@ void Enqueue(Link& link, std::span<std::byte> scratch, const Call& call, Algorit
 
   if (bytes == 0) return link.AllReduce(scratch.data(), scratch.data(), {.count = 1}, stream);
   if (traits.reduces && algorithm == Algorithm::kOrdered) {
-    traits.scatters ? steps.OrderedReduceScatter() : steps.OrderedAllReduce();
+    traits.scatters ? steps.OrderedReduceScatter() : steps.OrderedReduce();
+  } else if (traits.reduces && traits.to_root) {
+    link.Reduce(call.input, call.output, shape, stream);
   } else if (traits.reduces) {
     traits.scatters ? link.ReduceScatter(call.input, call.output, shape, stream)
                     : link.AllReduce(call.input, call.output, shape, stream);
-  } else if (traits.scatters) {
+  } else if (traits.has_rows) {
     steps.Transpose();
+  } else if (traits.scatters || traits.to_root) {
+    steps.SendParts();
   } else if (traits.from_root) {
     link.Broadcast(link.rank() == shape.root ? call.input : call.output, call.output, bytes,
                    shape.root, stream);

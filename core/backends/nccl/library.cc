@@ -58,6 +58,7 @@ std::string Bind(void* handle, Library& library) {
   find("ncclGroupStart", api.group_start);
   find("ncclGroupEnd", api.group_end);
   find("ncclAllReduce", api.all_reduce);
+  find("ncclReduce", api.reduce);
   find("ncclReduceScatter", api.reduce_scatter);
   find("ncclAllGather", api.all_gather);
   find("ncclBroadcast", api.broadcast);

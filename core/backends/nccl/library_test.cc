@@ -100,6 +100,7 @@ static_assert(kMatches<decltype(ncclGroupEnd), decltype(Api::group_end)>);
 static_assert(kMatches<decltype(ncclAllReduce), decltype(Api::all_reduce)>);
 static_assert(kMatches<decltype(ncclReduceScatter), decltype(Api::reduce_scatter)>);
 static_assert(kMatches<decltype(ncclAllGather), decltype(Api::all_gather)>);
+static_assert(kMatches<decltype(ncclReduce), decltype(Api::reduce)>);
 static_assert(kMatches<decltype(ncclBroadcast), decltype(Api::broadcast)>);
 static_assert(kMatches<decltype(ncclSend), decltype(Api::send)>);
 static_assert(kMatches<decltype(ncclRecv), decltype(Api::recv)>);

@@ -46,6 +46,12 @@ void Link::AllReduce(const void* input, void* output, const Shape& shape, Stream
         "ncclAllReduce");
 }
 
+void Link::Reduce(const void* input, void* output, const Shape& shape, Stream stream) {
+  Check(api_.reduce(input, output, shape.count, static_cast<int>(shape.dtype),
+                    static_cast<int>(shape.op), shape.root, Enter(), stream),
+        "ncclReduce");
+}
+
 void Link::ReduceScatter(const void* input, void* output, const Shape& shape, Stream stream) {
   Check(api_.reduce_scatter(input, output, shape.count, static_cast<int>(shape.dtype),
                             static_cast<int>(shape.op), Enter(), stream),

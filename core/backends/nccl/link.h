@@ -38,6 +38,7 @@ class Link {
   // One thread at a time makes these calls. All are collective, and Connect blocks.
   void Connect(const UniqueId& id);
   void AllReduce(const void* input, void* output, const Shape& shape, Stream stream);
+  void Reduce(const void* input, void* output, const Shape& shape, Stream stream);
   void ReduceScatter(const void* input, void* output, const Shape& shape, Stream stream);
   void AllGather(const void* input, void* output, uint64_t bytes, Stream stream);
   void Broadcast(const void* input, void* output, uint64_t bytes, int root, Stream stream);

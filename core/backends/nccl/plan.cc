@@ -35,6 +35,7 @@ std::vector<Shape> WarmUpShapes(int world_size, uint64_t max_bytes, bool with_re
     };
     add(Collective::kAllGather, ReduceOp::kSum, part);
     if (with_reductions) {
+      add(Collective::kReduce, ReduceOp::kSum, part * ranks);
       add(Collective::kReduceScatter, ReduceOp::kSum, part);
       add(Collective::kAllReduce, ReduceOp::kSum, part * ranks);
       add(Collective::kAllReduce, ReduceOp::kProd, part * ranks);

@@ -188,6 +188,12 @@ Result ncclAllReduce(const void* input, void* output, size_t count, int dtype, i
   return Sum(*comm, input, false, count, dtype, output);
 }
 
+Result ncclReduce(const void* input, void* output, size_t count, int dtype, int /*op*/, int root,
+                  Comm* comm, Stream /*stream*/) {
+  std::vector<float> unused(count);
+  return Sum(*comm, input, false, count, dtype, comm->rank == root ? output : unused.data());
+}
+
 Result ncclReduceScatter(const void* input, void* output, size_t count, int dtype, int /*op*/,
                          Comm* comm, Stream /*stream*/) {
   return Sum(*comm, input, true, count, dtype, output);
