@@ -177,7 +177,7 @@ class Round {
 
   static Outcome Exercise(Comm& comm) {
     Random random(comm.Draw());
-    const auto collective = static_cast<allfold_collective>(random.Below(7));
+    const auto collective = static_cast<allfold_collective>(random.Below(kCollectiveCount));
     Call call = RandomCall(random, collective, comm.size(), 100'000);
     // No data makes NCCL's average of three ranks exact.
     if (comm.owner().on_nccl() && call.op == Op::kAvg) call.op = Op::kSum;
