@@ -46,7 +46,10 @@ Blow DrawBlow(Random& random, const Layout& layout, const std::vector<int32_t>& 
               int FaultTraits::* weight) {
   std::vector<int> weights(kFaults.size());
   std::ranges::transform(kFaults, weights.begin(), [&](const FaultTraits& fault) {
-    return fault.needs_process && layout.ranks_per_process() > 1 ? 0 : fault.*weight;
+    if (!fault.needs_process) return 2 * (fault.*weight);
+    // A process that replaces one needs a new CUDA context, and the driver makes one at a time.
+    if (layout.on_gpu()) return fault.*weight;
+    return layout.ranks_per_process() > 1 ? 0 : 2 * (fault.*weight);
   });
   const uint64_t microseconds = layout.on_gpu() ? 400'000 : 16'000;
   const uint64_t scale = random.Below(7);

@@ -34,8 +34,8 @@ _ROUTES = {
         50,
         1,
     ),
-    "cuda": Route(200, 7, "processes3", 100, 2),
-    "nccl": Route(200, 7, "processes3", 100, 2),
+    "cuda": Route(200, 4, "processes3", 100, 2),
+    "nccl": Route(200, 4, "processes3", 100, 2),
 }
 _SUITE = "tests/multirank/suite"
 _REPORTS_SHOWN = 10
@@ -105,7 +105,7 @@ def _parse_flags() -> argparse.Namespace:
     add("route", choices=_ROUTES)
     add("--rounds", type=int, help="how many (default: 20,000 on the CPU, else 200)")
     add("--first", type=int, default=1, help="the first round's number, which is its seed")
-    add("-j", "--jobs", type=int, help="shards at a time (default: 28 on the CPU, else 7)")
+    add("-j", "--jobs", type=int, help="shards at a time (default: 28 on the CPU, else 4)")
     add("--layouts", help="for the shards to take in turn, such as processes5,hosts4")
     add("--seconds", type=float, default=86_400, help="stop after so long, and sum up")
     add("--suite", default=_SUITE, help="the program")

@@ -20,8 +20,8 @@ namespace {
 
 void SetEnvironment(const Layout& layout, int process) {
   // Ranks that share a context need a hardware queue each, and must not load a kernel while a
-  // peer's waits for them. The others keep CUDA's default, as users do.
-  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+  // peer's waits for them. The others keep CUDA's default, as users do, and so start sooner.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", layout.ranks_per_process() > 1 ? "32" : "8", 1);
   setenv("CUDA_MODULE_LOADING", layout.ranks_per_process() > 1 ? "EAGER" : "LAZY", 1);
   if (layout.route != Route::kNccl) return;
   setenv("NCCL_HOSTID", Text("machine", process).c_str(), 1);
