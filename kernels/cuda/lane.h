@@ -54,15 +54,10 @@ class Lane {
   // Joins the block, and has the speakers swap headers while the workers go on.
   ALLFOLD_DEVICE void Enter() {
     Join();
-    Speak();
-  }
-
-  // The same, with the workers' `work` on a branch of its own, so that what they have loaded takes
-  // no registers from the speakers. `work` must not synchronise the block.
-  template <typename Work>
-  ALLFOLD_DEVICE void EnterAnd(Work work) {
-    Join();
-    IsWorker() ? work() : Speak();
+    if (!ok_ || !is_speaker()) return;
+    StoreRelaxed(&outgoing().signature, Tagged(args_.signature));
+    for (Watchdog watchdog; !EndsWait(LoadRelaxed(&incoming().signature), watchdog);) {
+    }
   }
 
   // The same, with the second half of the header: each speaker offers `buffers` and gets its
@@ -211,13 +206,6 @@ class Lane {
     AllowNextKernel();
     ticket_ = shared_.ticket;
     ok_ = !is_barred();
-  }
-
-  ALLFOLD_DEVICE void Speak() {
-    if (!ok_ || !is_speaker()) return;
-    StoreRelaxed(&outgoing().signature, Tagged(args_.signature));
-    for (Watchdog watchdog; !EndsWait(LoadRelaxed(&incoming().signature), watchdog);) {
-    }
   }
 
   // Whether a poll ends the wait for a signature, in failure too: on another call's, or when it is

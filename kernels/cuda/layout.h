@@ -23,6 +23,8 @@ inline constexpr int kMaxRegions = 512;
 // must fit a multiprocessor, so a kernel that wants many registers has fewer workers.
 inline constexpr uint32_t kManyWorkers = 512;
 inline constexpr uint32_t kFewWorkers = 256;
+// With one warp less a thread gets 64 registers, not 56, which two-shot needs at the most ranks.
+inline constexpr uint32_t kRoomyWorkers = kManyWorkers - kWarpSize;
 
 // The most warps that it takes to give each vector of a row a thread.
 inline constexpr uint32_t kMaxRowWarps = kMaxHiddenSize * sizeof(float) / 16 / kWarpSize;

@@ -135,8 +135,9 @@ Plan MakePlan(Kernel kernel, Args& args) {
       args.cut = Spread(args, 1, layout.slot_vectors, layout.lanes);
   }
   Variant variant = {kernel, args.dtype, args.world, IsWholeSum(args), false};
+  const bool roomy = kernel == Kernel::kTwoShot && args.world == kMaxRanks;
   variant.once = HasFastCase(variant) && kernel != Kernel::kChunked &&
-                 args.cut.piece <= kManyWorkers &&
+                 args.cut.piece <= (roomy ? kRoomyWorkers : kManyWorkers) &&
                  (kernel != Kernel::kOneShotRmsNorm || args.cut.rounds <= layout.lanes);
   const uint64_t workers = std::min<uint64_t>(RoundUp(args.cut.piece, kWarpSize),
                                               variant.once ? kManyWorkers : kFewWorkers);

@@ -86,7 +86,8 @@ class TwoShotPush {
 
 template <typename Case>
 struct TwoShot {
-  static constexpr uint32_t kWorkers = Case::kWorkers;
+  static constexpr uint32_t kWorkers =
+      !Case::kLoops && Case::kSlots == kMaxRanks ? kRoomyWorkers : Case::kWorkers;
 
   static ALLFOLD_DEVICE void Run(const Args& args, Shared& shared) {
     using Buffer = Span<Case::kWhole>;
@@ -96,7 +97,8 @@ struct TwoShot {
     Lane lane(args, shared, Case::World(args));
     Mailbox<Case> mailbox(args, lane, Case::NeedsEveryBit(args));
     TwoShotPush<Case> push(args, lane, mailbox, tile, input);
-    lane.EnterAnd([&] { push.Run(output); });
+    lane.Enter();
+    push.Run(output);
     lane.Leave([&] { PoisonTiles<Case::kWhole>(args, lane.world()); });
   }
 };
