@@ -20,18 +20,18 @@ type memory struct {
 var noMemory memory
 
 // Buffer is an array on the CPU or a GPU, outside Go's heap.
-type Buffer[T Element] struct {
+type Buffer[T Scalar] struct {
 	memory *memory
 	offset int64 // In bytes.
 	length int
 }
 
-func bytesOf[T Element](length int) int64 {
+func bytesOf[T Scalar](length int) int64 {
 	var element T
 	return int64(length) * int64(unsafe.Sizeof(element))
 }
 
-func newBuffer[T Element](device Device, length int) (*Buffer[T], error) {
+func newBuffer[T Scalar](device Device, length int) (*Buffer[T], error) {
 	ordinal, err := device.ordinal()
 	if err != nil {
 		return nil, err
@@ -43,7 +43,7 @@ func newBuffer[T Element](device Device, length int) (*Buffer[T], error) {
 }
 
 // NewBuffer allocates length elements, not initialised, on [CPU] or a GPU.
-func NewBuffer[T Element](device Device, length int) (*Buffer[T], error) {
+func NewBuffer[T Scalar](device Device, length int) (*Buffer[T], error) {
 	b, err := newBuffer[T](device, length)
 	if err != nil {
 		return nil, err
@@ -61,7 +61,7 @@ func NewBuffer[T Element](device Device, length int) (*Buffer[T], error) {
 // UnsafeBuffer wraps memory that another library allocated, for use in collectives. The caller
 // vouches for the address and the length, and keeps the memory allocated while it is in use. It
 // must not be Go memory. Close does not free it, and Read and Write refuse it.
-func UnsafeBuffer[T Element](device Device, address uintptr, length int) (*Buffer[T], error) {
+func UnsafeBuffer[T Scalar](device Device, address uintptr, length int) (*Buffer[T], error) {
 	b, err := newBuffer[T](device, length)
 	if err != nil {
 		return nil, err

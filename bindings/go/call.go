@@ -16,7 +16,7 @@ type operand struct {
 	goMemory unsafe.Pointer // Keeps a slice's elements alive.
 }
 
-func sliceOperand[T Element](slice []T) operand {
+func sliceOperand[T Scalar](slice []T) operand {
 	data := unsafe.Pointer(unsafe.SliceData(slice))
 	// A stack may move, so the slice must be on the heap before its address is taken. This
 	// assignment never happens, but makes the compiler put it there, as for a system call.
@@ -94,7 +94,7 @@ func (c *Comm) run(ctx context.Context, stream *Stream, k call, operands ...oper
 		if c.device != cpuOrdinal {
 			c.track(stream, operands)
 		}
-		return k.invoke(comm, stream.Handle(), operands)
+		return k.invoke(comm, c.worldSize, stream.Handle(), operands)
 	})
 	for i := range operands {
 		runtime.KeepAlive(operands[i].goMemory)
@@ -136,13 +136,20 @@ func (k *call) checkLengths(c *Comm, operands []operand) error {
 	}
 	in, out := operands[atInput].length, operands[atOutput].length
 	switch k.collective {
-	case CollectiveAllGather:
-		return checkParts("output", out, "input", in, c.worldSize)
-	case CollectiveReduceScatter:
-		return checkParts("input", in, "output", out, c.worldSize)
-	case CollectiveBroadcast:
-		if c.rank != k.root {
+	case CollectiveBroadcast, CollectiveReduce, CollectiveGather, CollectiveScatter:
+		if c.rank != k.root { // It has one operand, whose length is the count.
 			return nil
+		}
+	}
+	switch k.collective {
+	case CollectiveAllGather, CollectiveGather:
+		return checkParts("output", out, "input", in, c.worldSize)
+	case CollectiveReduceScatter, CollectiveScatter:
+		return checkParts("input", in, "output", out, c.worldSize)
+	case CollectiveAllToAll:
+		if in%c.worldSize != 0 {
+			return invalid("the input has %d elements, which %d ranks cannot share equally",
+				in, c.worldSize)
 		}
 	case CollectiveAllToAllTranspose, CollectiveAllReduceRMSNorm:
 		if k.columns < 0 || in != k.rows(in)*k.columns {
@@ -168,7 +175,7 @@ func checkParts(wholeName string, whole int, partName string, part, ranks int) e
 
 func (k *call) rows(length int) int { return length / max(k.columns, 1) }
 
-func (k *call) invoke(comm, stream uintptr, operands []operand) uintptr {
+func (k *call) invoke(comm uintptr, ranks int, stream uintptr, operands []operand) uintptr {
 	if k.collective == CollectiveBarrier {
 		return capi.Allfold_comm_barrier(comm, stream)
 	}
@@ -183,6 +190,18 @@ func (k *call) invoke(comm, stream uintptr, operands []operand) uintptr {
 	case CollectiveBroadcast:
 		return capi.Allfold_comm_broadcast(
 			comm, in.address, uint64(out.length), k.dtype, narrow(k.root), stream, out.address)
+	case CollectiveReduce:
+		return capi.Allfold_comm_reduce(
+			comm, in.address, uint64(in.length), k.dtype, op, narrow(k.root), stream, out.address)
+	case CollectiveGather:
+		return capi.Allfold_comm_gather(
+			comm, in.address, uint64(in.length), k.dtype, narrow(k.root), stream, out.address)
+	case CollectiveScatter:
+		return capi.Allfold_comm_scatter(
+			comm, in.address, uint64(out.length), k.dtype, narrow(k.root), stream, out.address)
+	case CollectiveAllToAll:
+		return capi.Allfold_comm_alltoall(
+			comm, in.address, uint64(in.length/ranks), k.dtype, stream, out.address)
 	case CollectiveAllToAllTranspose:
 		return capi.Allfold_comm_alltoall_transpose(
 			comm, in.address, uint64(k.rows(in.length)), uint64(k.columns), k.dtype, stream, out.address)

@@ -3,7 +3,7 @@ package allfold
 import "context"
 
 // Op is a reduction operator. Ranks are folded in order, so every rank gets the same bits in every
-// run. [Float16] and [BFloat16] accumulate in float32 and round once. Integers wrap.
+// run. Floats of 8 and 16 bits accumulate in float32 and round once. Integers wrap.
 type Op int32
 
 // The operators.
@@ -15,12 +15,19 @@ const (
 	Avg // The sum over the world size. Integers round toward zero.
 )
 
-func onSlices[T Element](ctx context.Context, comm *Comm, k call, input, output []T) error {
+// The bitwise operators, which refuse float types.
+const (
+	BitAnd Op = 32 + iota
+	BitOr
+	BitXor
+)
+
+func onSlices[T Scalar](ctx context.Context, comm *Comm, k call, input, output []T) error {
 	k.dtype, k.onSlices = dtypeOf[T](), true
 	return comm.run(ctx, nil, k, sliceOperand(input), sliceOperand(output))
 }
 
-func onBuffers[T Element](
+func onBuffers[T Scalar](
 	ctx context.Context, comm *Comm, stream *Stream, k call, input, output *Buffer[T],
 ) error {
 	k.dtype = dtypeOf[T]()
@@ -28,12 +35,12 @@ func onBuffers[T Element](
 }
 
 // AllReduce reduces the ranks' inputs into every rank's output, which may be input itself.
-func AllReduce[T Element](ctx context.Context, comm *Comm, input, output []T, op Op) error {
+func AllReduce[T Scalar](ctx context.Context, comm *Comm, input, output []T, op Op) error {
 	return onSlices(ctx, comm, call{collective: CollectiveAllReduce, op: op}, input, output)
 }
 
 // AllReduceOn is [AllReduce] for buffers, on a stream.
-func AllReduceOn[T Element](
+func AllReduceOn[T Scalar](
 	ctx context.Context, comm *Comm, stream *Stream, input, output *Buffer[T], op Op,
 ) error {
 	return onBuffers(ctx, comm, stream, call{collective: CollectiveAllReduce, op: op}, input, output)
@@ -41,12 +48,12 @@ func AllReduceOn[T Element](
 
 // AllGather joins the ranks' inputs, in rank order, in every rank's output. input may be this
 // rank's own part of output.
-func AllGather[T Element](ctx context.Context, comm *Comm, input, output []T) error {
+func AllGather[T Scalar](ctx context.Context, comm *Comm, input, output []T) error {
 	return onSlices(ctx, comm, call{collective: CollectiveAllGather}, input, output)
 }
 
 // AllGatherOn is [AllGather] for buffers, on a stream.
-func AllGatherOn[T Element](
+func AllGatherOn[T Scalar](
 	ctx context.Context, comm *Comm, stream *Stream, input, output *Buffer[T],
 ) error {
 	return onBuffers(ctx, comm, stream, call{collective: CollectiveAllGather}, input, output)
@@ -54,12 +61,12 @@ func AllGatherOn[T Element](
 
 // ReduceScatter reduces the ranks' inputs, and gives rank r part r of the result. output may be
 // this rank's own part of input.
-func ReduceScatter[T Element](ctx context.Context, comm *Comm, input, output []T, op Op) error {
+func ReduceScatter[T Scalar](ctx context.Context, comm *Comm, input, output []T, op Op) error {
 	return onSlices(ctx, comm, call{collective: CollectiveReduceScatter, op: op}, input, output)
 }
 
 // ReduceScatterOn is [ReduceScatter] for buffers, on a stream.
-func ReduceScatterOn[T Element](
+func ReduceScatterOn[T Scalar](
 	ctx context.Context, comm *Comm, stream *Stream, input, output *Buffer[T], op Op,
 ) error {
 	k := call{collective: CollectiveReduceScatter, op: op}
@@ -68,12 +75,12 @@ func ReduceScatterOn[T Element](
 
 // Broadcast copies the root's input to every rank's output, which may be input itself. The other
 // ranks' input is ignored, and may be nil.
-func Broadcast[T Element](ctx context.Context, comm *Comm, input, output []T, root int) error {
+func Broadcast[T Scalar](ctx context.Context, comm *Comm, input, output []T, root int) error {
 	return onSlices(ctx, comm, call{collective: CollectiveBroadcast, root: root}, input, output)
 }
 
 // BroadcastOn is [Broadcast] for buffers, on a stream.
-func BroadcastOn[T Element](
+func BroadcastOn[T Scalar](
 	ctx context.Context, comm *Comm, stream *Stream, input, output *Buffer[T], root int,
 ) error {
 	if comm.Rank() != root {
@@ -83,10 +90,72 @@ func BroadcastOn[T Element](
 	return onBuffers(ctx, comm, stream, k, input, output)
 }
 
+// Reduce reduces the ranks' inputs into the root's output, which may be input itself. The other
+// ranks' output is ignored, and may be nil.
+func Reduce[T Scalar](ctx context.Context, comm *Comm, input, output []T, op Op, root int) error {
+	return onSlices(ctx, comm, call{collective: CollectiveReduce, op: op, root: root}, input, output)
+}
+
+// ReduceOn is [Reduce] for buffers, on a stream.
+func ReduceOn[T Scalar](
+	ctx context.Context, comm *Comm, stream *Stream, input, output *Buffer[T], op Op, root int,
+) error {
+	if comm.Rank() != root {
+		output = input
+	}
+	k := call{collective: CollectiveReduce, op: op, root: root}
+	return onBuffers(ctx, comm, stream, k, input, output)
+}
+
+// Gather joins the ranks' inputs, in rank order, in the root's output, of which the root's input may
+// be its own part. The other ranks' output is ignored, and may be nil.
+func Gather[T Scalar](ctx context.Context, comm *Comm, input, output []T, root int) error {
+	return onSlices(ctx, comm, call{collective: CollectiveGather, root: root}, input, output)
+}
+
+// GatherOn is [Gather] for buffers, on a stream.
+func GatherOn[T Scalar](
+	ctx context.Context, comm *Comm, stream *Stream, input, output *Buffer[T], root int,
+) error {
+	if comm.Rank() != root {
+		output = input
+	}
+	return onBuffers(ctx, comm, stream, call{collective: CollectiveGather, root: root}, input, output)
+}
+
+// Scatter gives rank r part r of the root's input, of which the root's output may be its own part.
+// The other ranks' input is ignored, and may be nil.
+func Scatter[T Scalar](ctx context.Context, comm *Comm, input, output []T, root int) error {
+	return onSlices(ctx, comm, call{collective: CollectiveScatter, root: root}, input, output)
+}
+
+// ScatterOn is [Scatter] for buffers, on a stream.
+func ScatterOn[T Scalar](
+	ctx context.Context, comm *Comm, stream *Stream, input, output *Buffer[T], root int,
+) error {
+	if comm.Rank() != root {
+		input = output
+	}
+	return onBuffers(ctx, comm, stream, call{collective: CollectiveScatter, root: root}, input, output)
+}
+
+// AllToAll makes part r of rank s's input part s of rank r's output. Both have an equal part for
+// each rank, and must not overlap.
+func AllToAll[T Scalar](ctx context.Context, comm *Comm, input, output []T) error {
+	return onSlices(ctx, comm, call{collective: CollectiveAllToAll}, input, output)
+}
+
+// AllToAllOn is [AllToAll] for buffers, on a stream.
+func AllToAllOn[T Scalar](
+	ctx context.Context, comm *Comm, stream *Stream, input, output *Buffer[T],
+) error {
+	return onBuffers(ctx, comm, stream, call{collective: CollectiveAllToAll}, input, output)
+}
+
 // AllToAllTranspose turns W ranks' row-major inputs [rows, columns] into outputs
 // [rows/W, W*columns]: rank r gets part r of every rank's rows, side by side. W must divide rows,
 // and input and output must not overlap.
-func AllToAllTranspose[T Element](
+func AllToAllTranspose[T Scalar](
 	ctx context.Context, comm *Comm, input, output []T, columns int,
 ) error {
 	k := call{collective: CollectiveAllToAllTranspose, columns: columns}
@@ -94,7 +163,7 @@ func AllToAllTranspose[T Element](
 }
 
 // AllToAllTransposeOn is [AllToAllTranspose] for buffers, on a stream.
-func AllToAllTransposeOn[T Element](
+func AllToAllTransposeOn[T Scalar](
 	ctx context.Context, comm *Comm, stream *Stream, input, output *Buffer[T], columns int,
 ) error {
 	k := call{collective: CollectiveAllToAllTranspose, columns: columns}

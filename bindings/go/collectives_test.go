@@ -38,8 +38,8 @@ func checkReductions[T number](t *testing.T, comms team, draw func(*rand.Rand) T
 // small is negative half the time, which tells a signed type from an unsigned one.
 func small[T number](source *rand.Rand) T { return T(source.IntN(41) - 20) }
 
-func checkHalf[T interface {
-	allfold.Element
+func checkNarrowFloat[T interface {
+	allfold.Float8E4M3 | allfold.Float8E5M2 | allfold.Float16 | allfold.BFloat16
 	Float32() float32
 }](t *testing.T, comms team, round func(float32) T) {
 	wide := randomInputs(2, len(comms), 1001, func(r *rand.Rand) float32 {
@@ -62,14 +62,18 @@ func TestAllReduceOfEveryType(t *testing.T) {
 	comms := joinTeam(t, 3, cpuConfig())
 	checkReductions(t, comms, small[int8])
 	checkReductions(t, comms, small[uint8])
+	checkReductions(t, comms, small[int16])
+	checkReductions(t, comms, small[uint16])
 	checkReductions(t, comms, small[int32])
 	checkReductions(t, comms, small[uint32])
 	checkReductions(t, comms, small[int64])
 	checkReductions(t, comms, small[uint64])
 	checkReductions(t, comms, normal)
 	checkReductions(t, comms, (*rand.Rand).NormFloat64)
-	checkHalf(t, comms, allfold.NewFloat16)
-	checkHalf(t, comms, allfold.NewBFloat16)
+	checkNarrowFloat(t, comms, allfold.NewFloat8E4M3)
+	checkNarrowFloat(t, comms, allfold.NewFloat8E5M2)
+	checkNarrowFloat(t, comms, allfold.NewFloat16)
+	checkNarrowFloat(t, comms, allfold.NewBFloat16)
 }
 
 type floats = *allfold.Buffer[float32]
@@ -83,6 +87,14 @@ type collective struct {
 }
 
 const columns = 5
+
+// onRoot is nil on every rank but 1.
+func onRoot[M any](comm *allfold.Comm, memory M) (none M) {
+	if comm.Rank() == 1 {
+		return memory
+	}
+	return none
+}
 
 var collectives = []collective{{
 	"all-reduce",
@@ -127,6 +139,57 @@ var collectives = []collective{{
 		return allfold.BroadcastOn(background, c, s, in, out, 1)
 	},
 	func(inputs [][]float32, _ int) []float32 { return inputs[1] },
+}, {
+	"reduce",
+	func(c *allfold.Comm, in, out []float32) error {
+		return allfold.Reduce(background, c, in, onRoot(c, out), allfold.Prod, 1)
+	},
+	func(c *allfold.Comm, s *allfold.Stream, in, out floats) error {
+		return allfold.ReduceOn(background, c, s, in, onRoot(c, out), allfold.Prod, 1)
+	},
+	func(inputs [][]float32, rank int) []float32 {
+		if rank != 1 {
+			return poisoned[float32](1)
+		}
+		return fold(inputs, func(a, b float32) float32 { return a * b })
+	},
+}, {
+	"gather",
+	func(c *allfold.Comm, in, out []float32) error { return allfold.Gather(background, c, in, out, 1) },
+	func(c *allfold.Comm, s *allfold.Stream, in, out floats) error {
+		return allfold.GatherOn(background, c, s, in, onRoot(c, out), 1)
+	},
+	func(inputs [][]float32, rank int) []float32 {
+		if rank != 1 {
+			return poisoned[float32](1)
+		}
+		return slices.Concat(inputs...)
+	},
+}, {
+	"scatter",
+	func(c *allfold.Comm, in, out []float32) error {
+		return allfold.Scatter(background, c, onRoot(c, in), out, 1)
+	},
+	func(c *allfold.Comm, s *allfold.Stream, in, out floats) error {
+		return allfold.ScatterOn(background, c, s, onRoot(c, in), out, 1)
+	},
+	func(inputs [][]float32, rank int) []float32 {
+		part := len(inputs[1]) / len(inputs)
+		return inputs[1][rank*part:][:part]
+	},
+}, {
+	"all-to-all",
+	func(c *allfold.Comm, in, out []float32) error { return allfold.AllToAll(background, c, in, out) },
+	func(c *allfold.Comm, s *allfold.Stream, in, out floats) error {
+		return allfold.AllToAllOn(background, c, s, in, out)
+	},
+	func(inputs [][]float32, rank int) (output []float32) {
+		part := len(inputs[0]) / len(inputs)
+		for _, input := range inputs {
+			output = append(output, input[rank*part:][:part]...)
+		}
+		return output
+	},
 }, {
 	"transpose",
 	func(c *allfold.Comm, in, out []float32) error {
@@ -185,6 +248,20 @@ func checkBuffers(t *testing.T, comms team, streams []*allfold.Stream) {
 
 func TestCollectivesOnBuffers(t *testing.T) {
 	checkBuffers(t, joinTeam(t, 3, cpuConfig()), make([]*allfold.Stream, 3))
+}
+
+func TestLengthsAtTheRootAndInAllToAll(t *testing.T) {
+	comm, three, four := joinTeam(t, 2, cpuConfig())[0], make([]int16, 3), make([]int16, 4)
+	for text, err := range map[string]error{
+		"the output has 3 elements, but the input has 4": allfold.Reduce(background, comm, four, three, allfold.Sum, 0),
+		"the output has 4 elements, but must have":       allfold.Gather(background, comm, three, four, 0),
+		"the input has 4 elements, but must have":        allfold.Scatter(background, comm, four, three, 0),
+		"2 ranks cannot share":                           allfold.AllToAll(background, comm, three, make([]int16, 3)),
+		"the output has 0 elements":                      allfold.AllToAll(background, comm, four, nil),
+		"root 2 is out of range":                         allfold.Gather(background, comm, four, nil, 2),
+	} {
+		fails(t, err, text, allfold.ErrInvalidArgument)
+	}
 }
 
 func TestAllGatherInPlaceThroughAView(t *testing.T) {

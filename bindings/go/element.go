@@ -7,20 +7,33 @@ import (
 	"allfold/internal/capi"
 )
 
-// Element is a type that collectives carry.
+// Element is the types of [Scalar] for generic code that computes. It never gains a type, so such
+// code goes on compiling.
 type Element interface {
 	int8 | uint8 | int32 | uint32 | int64 | uint64 | Float16 | BFloat16 | float32 | float64
+}
+
+// Scalar is a type that collectives carry. It may gain types, so generic code should only pass its
+// values on. For bool, [Sum] and [Max] are "or", [Prod] and [Min] are "and", and [Avg] is refused.
+type Scalar interface {
+	Element | bool | int16 | uint16 | Float8E4M3 | Float8E5M2
 }
 
 // NormElement is a type that the fused norm takes.
 type NormElement interface{ Float16 | BFloat16 | float32 }
 
-func dtypeOf[T Element]() capi.Allfold_dtype {
+func dtypeOf[T Scalar]() capi.Allfold_dtype {
 	switch any((*T)(nil)).(type) {
 	case *int8:
 		return capi.ALLFOLD_DTYPE_INT8
 	case *uint8:
 		return capi.ALLFOLD_DTYPE_UINT8
+	case *bool:
+		return capi.ALLFOLD_DTYPE_BOOL
+	case *int16:
+		return capi.ALLFOLD_DTYPE_INT16
+	case *uint16:
+		return capi.ALLFOLD_DTYPE_UINT16
 	case *int32:
 		return capi.ALLFOLD_DTYPE_INT32
 	case *uint32:
@@ -29,6 +42,10 @@ func dtypeOf[T Element]() capi.Allfold_dtype {
 		return capi.ALLFOLD_DTYPE_INT64
 	case *uint64:
 		return capi.ALLFOLD_DTYPE_UINT64
+	case *Float8E4M3:
+		return capi.ALLFOLD_DTYPE_FLOAT8_E4M3
+	case *Float8E5M2:
+		return capi.ALLFOLD_DTYPE_FLOAT8_E5M2
 	case *Float16:
 		return capi.ALLFOLD_DTYPE_FLOAT16
 	case *BFloat16:

@@ -48,7 +48,8 @@ func TestConstantsAreTheHeaders(t *testing.T) {
 		"ERROR_CODE_INTERNAL": allfold.ErrInternal,
 
 		"OP_SUM": allfold.Sum, "OP_PROD": allfold.Prod, "OP_MAX": allfold.Max, "OP_MIN": allfold.Min,
-		"OP_AVG": allfold.Avg,
+		"OP_AVG": allfold.Avg, "OP_BAND": allfold.BitAnd, "OP_BOR": allfold.BitOr,
+		"OP_BXOR": allfold.BitXor,
 
 		"COLLECTIVE_ALL_REDUCE":          allfold.CollectiveAllReduce,
 		"COLLECTIVE_ALL_GATHER":          allfold.CollectiveAllGather,
@@ -57,6 +58,10 @@ func TestConstantsAreTheHeaders(t *testing.T) {
 		"COLLECTIVE_ALLTOALL_TRANSPOSE":  allfold.CollectiveAllToAllTranspose,
 		"COLLECTIVE_BARRIER":             allfold.CollectiveBarrier,
 		"COLLECTIVE_ALL_REDUCE_RMS_NORM": allfold.CollectiveAllReduceRMSNorm,
+		"COLLECTIVE_REDUCE":              allfold.CollectiveReduce,
+		"COLLECTIVE_GATHER":              allfold.CollectiveGather,
+		"COLLECTIVE_SCATTER":             allfold.CollectiveScatter,
+		"COLLECTIVE_ALLTOALL":            allfold.CollectiveAllToAll,
 
 		"BACKEND_HOST": allfold.BackendHost, "BACKEND_CUDA": allfold.BackendCUDA,
 		"BACKEND_NCCL": allfold.BackendNCCL,

@@ -128,12 +128,14 @@ func fold[T any](inputs [][]T, op func(a, b T) T) []T {
 }
 
 type number interface {
-	int8 | uint8 | int32 | uint32 | int64 | uint64 | float32 | float64
+	int8 | uint8 | int16 | uint16 | int32 | uint32 | int64 | uint64 | float32 | float64
 }
 
 func add[T number](a, b T) T { return a + b }
 
-func poisoned[T allfold.Element](length int) []T { return slices.Repeat([]T{123}, length) }
+func poisoned[T number | allfold.Float8E4M3 | allfold.Float8E5M2 | allfold.Element](length int) []T {
+	return slices.Repeat([]T{123}, length)
+}
 
 // checkSum checks that comm works, and has these members: each adds its own bit.
 func checkSum(t *testing.T, comm *allfold.Comm, member int, members ...int) {

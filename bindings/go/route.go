@@ -14,6 +14,10 @@ const (
 	CollectiveAllToAllTranspose
 	CollectiveBarrier
 	CollectiveAllReduceRMSNorm
+	CollectiveReduce
+	CollectiveGather
+	CollectiveScatter
+	CollectiveAllToAll
 )
 
 // Backend is what carries a call's data.
@@ -51,9 +55,10 @@ type Route struct {
 	Reason    string // Why, for people to read.
 }
 
-// RouteOf returns the route of a call on count elements of type T: a rank's part for all-gather and
-// reduce-scatter, and otherwise the whole input. Every rank gets the same answer.
-func RouteOf[T Element](comm *Comm, collective Collective, count int) (Route, error) {
+// RouteOf returns the route of a call on count elements of type T: a rank's part for all-gather,
+// reduce-scatter, gather, scatter and all-to-all, and otherwise the whole input. Every rank gets the
+// same answer. It does not hold for a bitwise operator, which never takes [AlgorithmDelegated].
+func RouteOf[T Scalar](comm *Comm, collective Collective, count int) (Route, error) {
 	if count < 0 {
 		return Route{}, invalid("count is %d; it must not be negative", count)
 	}

@@ -37,6 +37,6 @@
 // SWIG's default is int, which C would silently truncate.
 %typemap(gotype) int32_t "int32"
 
-// Every Element is one of the library's own types, and a slice has no shape.
+// Every Scalar is one of the library's own types, and a slice has no shape.
 %ignore allfold_dtype_opaque;
 %ignore allfold_dtype_with_shape;

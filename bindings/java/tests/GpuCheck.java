@@ -46,6 +46,22 @@ final class GpuCheck {
       Span out = output.span(DataType.FLOAT32);
       Runnable call = () -> comm.allReduce(in, out, Op.SUM, stream);
       round(comm, stream, input, output, 0, call);
+      if (count % RANKS == 0) {
+        // Each of these rounds amounts to an all-reduce.
+        long half = count / RANKS;
+        Span own = out.slice(comm.rank() * half, half);
+        round(comm, stream, input, output, 4, () -> {
+          comm.reduce(in, out, Op.SUM, 1, stream);
+          comm.scatter(out, own, 1, stream);
+          comm.gather(own, out, 0, stream);
+        });
+        round(comm, stream, input, output, 5, () -> {
+          comm.alltoall(in, out, stream);
+          comm.allReduce(in, in, Op.PROD, stream); // Only the way back can repair the input.
+          comm.alltoall(out, in, stream);
+          call.run();
+        });
+      }
 
       CudaGraph graph = comm.captureScope(() -> stream.capture(call));
       try (graph) {

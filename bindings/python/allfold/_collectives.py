@@ -6,19 +6,18 @@ from typing import Any, TypeVar, overload
 
 from allfold import _allfold as c
 from allfold._arrays import FRAMEWORKS, in_place_output, read_input, read_output
-from allfold._dtypes import BYTE, code_with_shape, not_reducible
+from allfold._dtypes import BYTE, DType, at_odd_address, code_with_shape, not_reducible
 from allfold._errors import InvalidArgumentError
 from allfold._handle import Resource
 from allfold._names import OPS, Op
-from allfold._operand import Operand, StagedOperand
+from allfold._operand import Operand, StagedOperand, read_only
 from allfold._streams import OwnStream, stream_or_current, stream_value
 
 Array = TypeVar("Array")
 
 
-def _shaped_code(source: Operand) -> int:
+def _shaped_code(source: Operand, dtype: DType) -> int:
     """For a call in which a rank with another shape would misplace values."""
-    dtype = source.dtype
     if not source.shaped or (dtype.code == BYTE and not dtype.reducible):
         return dtype.code
     return code_with_shape(dtype.code, source.shape)
@@ -35,11 +34,12 @@ def _check_apart(target: Operand, sum_target: Operand) -> None:
 
 class Collectives(Resource):
     _device: int
+    _rank: int
     _world_size: int
 
-    def _begin(self, x: Any, stream: Any) -> tuple[Operand, int]:
+    def _begin(self, x: Any, stream: Any, name: str = "x") -> tuple[Operand, int]:
         value = stream if stream is None or type(stream) is int else stream_value(stream)
-        source = FRAMEWORKS[type(x)].read(x, "x", self._device, value)
+        source = FRAMEWORKS[type(x)].read(x, name, self._device, value)
         return source, source.stream if value is None else value
 
     def _run(
@@ -165,8 +165,10 @@ class Collectives(Resource):
         out, target = read_output(
             x, out, "out", self._device, value, source, joined, (ranks, *shape)
         )
+        if (source.address | target.address) & 1:
+            dtype = at_odd_address(dtype)
         count = source.count * dtype.units
-        arguments = source.address, count, _shaped_code(source), value, target.address
+        arguments = source.address, count, _shaped_code(source, dtype), value, target.address
         self._run(c.allfold_comm_all_gather, arguments, stream, value, source, target)
         target.deliver()
         return out
@@ -184,7 +186,7 @@ class Collectives(Resource):
         arguments = (
             source.address,
             target.count,
-            _shaped_code(source),
+            _shaped_code(source, dtype),
             OPS[op],
             value,
             target.address,
@@ -197,9 +199,102 @@ class Collectives(Resource):
         """Copies the `x` of `root` into every rank's `out`, by default `x`, and returns that."""
         source, value = self._begin(x, stream)
         out, target = in_place_output(x, "x", source, out, "out", self._device, value)
-        count = source.count * source.dtype.units
-        arguments = source.address, count, source.dtype.code, root, value, target.address
+        dtype = source.dtype
+        if (source.address | target.address) & 1:
+            dtype = at_odd_address(dtype)
+        count = source.count * dtype.units
+        arguments = source.address, count, dtype.code, root, value, target.address
         self._run(c.allfold_comm_broadcast, arguments, stream, value, source, target)
+        target.deliver()
+        return out
+
+    def reduce(
+        self, x: Array, out: Any = None, *, op: Op = "sum", root: int = 0, stream: Any = None
+    ) -> Array | None:
+        """Reduces the ranks' `x` into the `out` of `root`, by default `x`, and returns that.
+
+        The other ranks write nothing, ignore `out` and return None.
+        """
+        source, value = self._begin(x, stream)
+        if not source.dtype.reducible:
+            raise not_reducible(source.dtype)
+        arguments = source.address, source.count, source.dtype.code, OPS[op], root, value
+        if root != self._rank:
+            self._run(c.allfold_comm_reduce, (*arguments, 0), stream, value, source)
+            return None
+        out, target = in_place_output(x, "x", source, out, "out", self._device, value)
+        self._run(
+            c.allfold_comm_reduce, (*arguments, target.address), stream, value, source, target
+        )
+        target.deliver(out is x and op == "sum")
+        return out
+
+    def gather(
+        self, x: Array, out: Any = None, *, root: int = 0, stream: Any = None
+    ) -> Array | None:
+        """As `all_gather`, for `root` alone. The other ranks ignore `out` and return None."""
+        source, value = self._begin(x, stream)
+        ranks, shape, dtype = self._world_size, source.shape, source.dtype
+        operands, address = [source], 0
+        if root == self._rank:
+            joined = (ranks * math.prod(shape[:1]), *shape[1:])
+            out, target = read_output(
+                x, out, "out", self._device, value, source, joined, (ranks, *shape)
+            )
+            operands, address = [source, target], target.address
+        if (source.address | address) & 1:
+            dtype = at_odd_address(dtype)
+        count = source.count * dtype.units
+        arguments = source.address, count, _shaped_code(source, dtype), root, value, address
+        self._run(c.allfold_comm_gather, arguments, stream, value, *operands)
+        if root != self._rank:
+            return None
+        target.deliver()
+        return out
+
+    @overload
+    def scatter(
+        self, x: Array, out: None = None, *, root: int = 0, stream: Any = None
+    ) -> Array: ...
+    @overload
+    def scatter(self, x: Any, out: Array, *, root: int = 0, stream: Any = None) -> Array: ...
+    def scatter(self, x: Any, out: Any = None, *, root: int = 0, stream: Any = None) -> Any:
+        """Splits the [n * M, ...] of `root`, and returns this rank's part, [M, ...].
+
+        On the other ranks `x` only says what array to make. With `out` it is ignored.
+        """
+        if root == self._rank or (out is None and x is not None):
+            source, value = self._begin(x, stream)
+            rows, rest = self._rows_per_rank(source), source.shape[1:]
+            shapes = [(rows, *rest), rest] if rows == 1 else [(rows, *rest)]
+            out, target = read_output(x, out, "out", self._device, value, source, *shapes)
+        elif out is None:
+            raise InvalidArgumentError("pass out, or an x of the root's type and shape")
+        else:
+            target, value = self._begin(out, stream, "out")
+            if not target.writable:
+                raise read_only("out")
+            source = target
+        dtype = source.dtype
+        if (source.address | target.address) & 1:
+            dtype = at_odd_address(dtype)
+        code = _shaped_code(target, dtype) if source.shaped else dtype.code
+        arguments = source.address, target.count * dtype.units, code, root, value, target.address
+        self._run(c.allfold_comm_scatter, arguments, stream, value, source, target)
+        target.deliver()
+        return out
+
+    def alltoall(self, x: Array, out: Any = None, *, stream: Any = None) -> Array:
+        """Sends part r of [n * M, ...] to rank r, and returns the parts received, in rank order."""
+        source, value = self._begin(x, stream)
+        self._rows_per_rank(source)
+        out, target = read_output(x, out, "out", self._device, value, source, source.shape)
+        dtype = source.dtype
+        if (source.address | target.address) & 1:
+            dtype = at_odd_address(dtype)
+        count = source.count // self._world_size * dtype.units
+        arguments = source.address, count, _shaped_code(source, dtype), value, target.address
+        self._run(c.allfold_comm_alltoall, arguments, stream, value, source, target)
         target.deliver()
         return out
 
@@ -211,6 +306,8 @@ class Collectives(Resource):
         (rows, columns), dtype = source.shape, source.dtype
         shape = (self._rows_per_rank(source), self._world_size * columns)
         out, target = read_output(x, out, "out", self._device, value, source, shape)
+        if (source.address | target.address) & 1:
+            dtype = at_odd_address(dtype)
         columns *= dtype.units
         arguments = source.address, rows, columns, dtype.code, value, target.address
         self._run(c.allfold_comm_alltoall_transpose, arguments, stream, value, source, target)

@@ -12,22 +12,21 @@ from allfold._errors import InvalidArgumentError
 from allfold._names import Constants
 
 _CODES = Constants("dtype")
+# To the frameworks, plain "float8_e4m3" is another format, which has infinities.
+_CODES["float8_e4m3fn"] = _CODES.pop("float8_e4m3")
 BYTE = _CODES["uint8"]
 
 _NATIVE = "<" if sys.byteorder == "little" else ">"
 _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 # The types that every framework names in words, and that NumPy has a type string for.
 _TYPE_STRINGS = {
-    "bool": "|b1",
-    "int16": f"{_NATIVE}i2",
-    "uint16": f"{_NATIVE}u2",
     "float128": f"{_NATIVE}f16",
     "complex64": f"{_NATIVE}c8",
     "complex128": f"{_NATIVE}c16",
     "complex256": f"{_NATIVE}c32",
 }
 _SIZES = {name: c.allfold_dtype_get_size(code) for name, code in _CODES.items()}
-_SIZES |= {"bool": 1, "int16": 2, "uint16": 2, "complex64": 8, "complex128": 16}
+_SIZES |= {"complex64": 8, "complex128": 16}
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +54,11 @@ def dtype_named(name: str, size: int) -> DType:
 def unnamed_dtype(description: str, size: int) -> DType:
     """A type that other ranks may spell differently travels as plain bytes."""
     return DType(description, size, BYTE, size, False)
+
+
+def at_odd_address(dtype: DType) -> DType:
+    """16-bit integers may be moved from and to any address, which only bytes can be."""
+    return unnamed_dtype(dtype.name, dtype.size) if dtype.name in ("int16", "uint16") else dtype
 
 
 def _layout(dtype: Any) -> str:

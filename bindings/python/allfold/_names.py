@@ -7,7 +7,7 @@ from typing import Any, Literal
 from allfold import _allfold as c
 from allfold._errors import InvalidArgumentError
 
-Op = Literal["sum", "prod", "max", "min", "avg"]
+Op = Literal["sum", "prod", "max", "min", "avg", "band", "bor", "bxor"]
 CPU: int = c.ALLFOLD_DEVICE_CPU
 
 

@@ -94,6 +94,16 @@ _define_collective(
     lambda x, root, key: _like(x),
 )
 _define_collective(
+    "scatter(Tensor x, int root, int ranks, int key) -> Tensor",
+    lambda x, root, ranks, key: _find(key, ranks).scatter(_packed(x), root=root),
+    lambda x, root, ranks, key: x.new_empty((x.shape[0] // ranks, *x.shape[1:])),
+)
+_define_collective(
+    "alltoall(Tensor x, int key) -> Tensor",
+    lambda x, key: find(key).alltoall(_packed(x), _like(x)),
+    lambda x, key: _like(x),
+)
+_define_collective(
     "alltoall_transpose(Tensor x, int ranks, int key) -> Tensor",
     lambda x, ranks, key: _find(key, ranks).alltoall_transpose(_packed(x)),
     lambda x, ranks, key: x.new_empty((x.shape[0] // ranks, ranks * x.shape[1])),

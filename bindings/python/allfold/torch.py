@@ -16,12 +16,14 @@ __all__ = [
     "all_gather",
     "all_reduce",
     "all_reduce_rms_norm",
+    "alltoall",
     "alltoall_transpose",
     "barrier",
     "broadcast",
     "from_process_group",
     "from_store",
     "reduce_scatter",
+    "scatter",
 ]
 
 
@@ -54,6 +56,18 @@ def reduce_scatter(comm: Communicator, x: Tensor, op: Op = "sum") -> Tensor:
 def broadcast(comm: Communicator, x: Tensor, root: int = 0) -> Tensor:
     """A copy of the `x` of `root`."""
     return without_gradient(torch.ops.allfold.broadcast.default(x, root, comm._key), x)
+
+
+def scatter(comm: Communicator, x: Tensor, root: int = 0) -> Tensor:
+    """This rank's part, [M, ...], of the root's [n * M, ...]. Every `x` has that type and shape."""
+    return without_gradient(
+        torch.ops.allfold.scatter.default(x, root, comm.world_size, comm._key), x
+    )
+
+
+def alltoall(comm: Communicator, x: Tensor) -> Tensor:
+    """This rank's part of every rank's [n * M, ...], joined in rank order."""
+    return without_gradient(torch.ops.allfold.alltoall.default(x, comm._key), x)
 
 
 def alltoall_transpose(comm: Communicator, x: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ class OnGpu:
         lambda x: allfold.View(x.ctypes.data, x.shape, x.dtype),
     ],
 )
-@pytest.mark.parametrize("dtype", ["f4", "i8", "u1"])
+@pytest.mark.parametrize("dtype", ["f4", "i8", "u1", "?", "i2", "u2"])
 def test_each_protocol_agrees_with_numpy(wrap: Callable[[np.ndarray], Any], dtype: str) -> None:
     inputs = [random_array(rank, (3, 5), dtype) for rank in range(2)]
 
@@ -119,10 +119,23 @@ REFUSALS = [
     ("multiple of the world size", lambda c: c.reduce_scatter(zeros(3))),
     ("multiple of the world size", lambda c: c.alltoall_transpose(zeros(3, 2))),
     ("must be a matrix", lambda c: c.alltoall_transpose(zeros(4))),
-    ("bool cannot be reduced", lambda c: c.all_reduce(zeros(4, dtype="?"))),
+    ("multiple of the world size", lambda c: c.scatter(zeros(3))),
+    ("multiple of the world size", lambda c: c.alltoall(zeros(3, 2))),
+    ("out has shape (4,), not (8,) or (2, 4)", lambda c: c.gather(zeros(4), zeros(4))),
+    ("out has shape (4,), not (2,)", lambda c: c.scatter(zeros(4), zeros(4))),
+    ("out is read-only", lambda c: c.scatter(None, READ_ONLY, root=1)),
+    ("pass out, or an x", lambda c: c.scatter(None, root=1)),
+    ("root 2 is out of range", lambda c: c.reduce(zeros(4), root=2)),
+    ("root -1 is out of range", lambda c: c.gather(zeros(4), root=-1)),
+    ("root 2 is out of range", lambda c: c.scatter(zeros(4), root=2)),
+    ("does not work in place", lambda c: c.alltoall(x := zeros(4), x)),
+    ("does not take the dtype bool", lambda c: c.all_reduce(zeros(4, dtype="?"), op="avg")),
+    ("does not take the dtype float32", lambda c: c.all_reduce(zeros(4), op="bxor")),
+    ("complex64 cannot be reduced", lambda c: c.reduce(zeros(4, dtype="c8"), root=1)),
+    ("float8_e4m3 cannot be reduced", lambda c: c.all_reduce(allfold.View(256, 1, "float8_e4m3"))),
     (">f4 cannot be reduced", lambda c: c.all_reduce(zeros(4, dtype=">f4"))),
     (">f4 cannot be reduced", lambda c: c.all_reduce(memoryview(zeros(4, dtype=">f4")))),
-    ("int16 cannot be reduced", lambda c: c.reduce_scatter(zeros(4, dtype="i2"))),
+    (">i2 cannot be reduced", lambda c: c.reduce_scatter(zeros(4, dtype=">i2"))),
     ("Python objects", lambda c: c.broadcast(zeros(4, dtype="O"))),
     ("Python objects", lambda c: c.broadcast(memoryview(zeros(4, dtype="i4,O")))),
     ("op cannot be 'mean'", lambda c: c.all_reduce(zeros(4), op="mean")),

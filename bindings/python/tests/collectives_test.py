@@ -8,16 +8,18 @@ from support import assert_same, poisoned, random_array, reduced, run_ranks
 
 import allfold
 
-REDUCIBLE = ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
-MOVED_AS_BYTES = ["?", "i2", "c8", "c16", ">f4", "M8[s]", "S3", "i1,f4"]
+REDUCIBLE = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
+MOVED_AS_BYTES = ["c8", "c16", ">f4", "M8[s]", "S3", "i1,f4"]
 
 
 @pytest.mark.parametrize("dtype", REDUCIBLE)
 def test_reductions(dtype: str) -> None:
     inputs = [random_array(rank, (6, 35), dtype) for rank in range(3)]
+    ops = ["sum", "prod", "max", "min"] + ["avg"] * (dtype != "?")
+    ops += ["band", "bor", "bxor"] * (dtype[0] != "f")
 
     def body(comm: allfold.Communicator) -> None:
-        for op in ("sum", "prod", "max", "min", "avg"):
+        for op in ops:
             x, out, expected = (
                 inputs[comm.rank].copy(),
                 poisoned((6, 35), dtype),
@@ -27,13 +29,16 @@ def test_reductions(dtype: str) -> None:
             assert_same(out, expected)
             assert_same(x, inputs[comm.rank])
             assert_same(comm.reduce_scatter(x, op=op), np.split(expected, 3)[comm.rank])
+            out = poisoned((6, 35), dtype)
+            assert comm.reduce(x, out, op=op, root=1) is (out if comm.rank == 1 else None)
+            assert_same(out, expected if comm.rank == 1 else poisoned((6, 35), dtype))
             assert comm.all_reduce(x, op=op) is x
             assert_same(x, expected)
 
     run_ranks(3, body)
 
 
-@pytest.mark.parametrize("dtype", ["f2", "i8", *MOVED_AS_BYTES])
+@pytest.mark.parametrize("dtype", ["?", "i2", "f2", "i8", *MOVED_AS_BYTES])
 def test_moves(dtype: str) -> None:
     inputs = [random_array(rank, (6, 5), dtype) for rank in range(3)]
 
@@ -43,6 +48,13 @@ def test_moves(dtype: str) -> None:
         assert_same(comm.all_gather(x, poisoned((3, 6, 5), dtype)), np.stack(inputs, dtype=dtype))
         shares = [np.split(each, 3)[comm.rank] for each in inputs]
         assert_same(comm.alltoall_transpose(x), np.hstack(shares, dtype=dtype))
+        assert_same(comm.alltoall(x, poisoned((6, 5), dtype)), np.concatenate(shares, dtype=dtype))
+        assert_same(comm.scatter(x, root=1), np.split(inputs[1], 3)[comm.rank])
+        part = comm.scatter(x if comm.rank == 2 else None, poisoned((2, 5), dtype), root=2)
+        assert_same(part, np.split(inputs[2], 3)[comm.rank])
+        stacked, untouched = poisoned((3, 6, 5), dtype), poisoned((3, 6, 5), dtype)
+        assert comm.gather(x, stacked, root=1) is (stacked if comm.rank == 1 else None)
+        assert_same(stacked, np.stack(inputs, dtype=dtype) if comm.rank == 1 else untouched)
         assert_same(comm.broadcast(x, poisoned((6, 5), dtype), root=2), inputs[2])
         assert comm.broadcast(x, root=1) is x
         assert_same(x, inputs[1])
@@ -57,6 +69,52 @@ def test_in_place_on_a_rank_s_own_part() -> None:
         x = inputs[comm.rank].copy()
         comm.reduce_scatter(x, x[comm.rank])
         assert_same(comm.all_gather(x[comm.rank], x), reduced(inputs))
+        x = inputs[comm.rank].copy()
+        assert_same(comm.scatter(x, x[comm.rank], root=1), inputs[1][comm.rank])
+        x[1 - comm.rank] = np.nan
+        if comm.gather(x[comm.rank], x) is not None:
+            assert_same(x, inputs[1])
+
+    run_ranks(2, body)
+
+
+def test_only_the_root_s_array_is_written() -> None:
+    inputs = [random_array(rank, (5, 4), "f4") for rank in range(2)]
+
+    def body(comm: allfold.Communicator) -> None:
+        x = np.asfortranarray(inputs[comm.rank])
+        x.flags.writeable = comm.rank == 1
+        assert comm.reduce(x, root=1) is (x if comm.rank == 1 else None)
+        assert_same(x, reduced(inputs) if comm.rank == 1 else inputs[0])
+        out = np.asfortranarray(poisoned((2, 4), "f4"))
+        comm.scatter(inputs[1][:4] if comm.rank == 1 else "ignored", out, root=1)
+        assert_same(out, np.split(inputs[1][:4], 2)[comm.rank])
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize("dtype", ["i2", "u2"])
+def test_16_bit_integers_move_at_odd_addresses(dtype: str) -> None:
+    inputs = [random_array(rank, (2, 3), dtype) for rank in range(2)]
+
+    def odd(x: np.ndarray) -> np.ndarray:
+        return np.frombuffer(bytearray(b"." + x.tobytes()), dtype, offset=1).reshape(x.shape)
+
+    def body(comm: allfold.Communicator) -> None:
+        x, shares = inputs[comm.rank], [each[comm.rank, None] for each in inputs]
+        for name, expected in (
+            ("all_gather", np.concatenate(inputs)),
+            ("gather", np.concatenate(inputs)),
+            ("broadcast", inputs[0]),
+            ("scatter", shares[0]),
+            ("alltoall", np.concatenate(shares)),
+            ("alltoall_transpose", np.hstack(shares)),
+        ):
+            for source, target in (odd, np.copy), (np.copy, odd), (np.copy, np.copy):
+                given = source(x) if comm.rank == 0 else x
+                out = getattr(comm, name)(given, target(poisoned(expected.shape, dtype)))
+                if comm.rank == 0 or name != "gather":
+                    assert_same(out, expected)
 
     run_ranks(2, body)
 
@@ -72,6 +130,7 @@ def test_empty_and_scalar_arrays(shape: tuple[int, ...]) -> None:
         assert_same(comm.broadcast(x), reduced(inputs))
         if len(shape) == 2:
             assert comm.alltoall_transpose(x).shape == comm.reduce_scatter(x).shape == (2, 0)
+            assert (comm.scatter(x).shape, comm.alltoall(x).shape) == ((2, 0), (4, 0))
         comm.barrier()
 
     run_ranks(2, body)

@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 import pytest
-from support import assert_same, communicators, in_threads, random_array, reduced, skip_without_gpu
+from support import (
+    assert_same,
+    communicators,
+    in_threads,
+    poisoned,
+    random_array,
+    reduced,
+    skip_without_gpu,
+)
 
 import allfold
 
@@ -52,15 +60,21 @@ def test_every_collective(ranks: list[Rank]) -> None:
         ("broadcast", lambda _: inputs[0]),
         ("all_gather", lambda _: np.concatenate(inputs)),
         ("reduce_scatter", lambda index: np.split(total, 2)[index]),
+        ("scatter", lambda index: halves[0][index]),
+        ("reduce", lambda _: total),
+        ("alltoall", lambda index: np.concatenate([each[index] for each in halves])),
+        ("gather", lambda _: np.concatenate(inputs)),
         ("alltoall_transpose", lambda index: np.hstack([each[index] for each in halves])),
     ):
         shape = expected(0).shape
+        fill(ranks, 0, 4, 24)
         for rank in ranks:
             x, out = rank.views(4, 24)[0], rank.views(*shape)[1]
             getattr(rank.comm, name)(x, out, stream=rank.stream)
             rank.comm.barrier(stream=rank.stream)
         for index, rank in enumerate(ranks):
-            assert_same(rank.result(*shape), expected(index))
+            ignored = index != 0 and name in ("reduce", "gather")
+            assert_same(rank.result(*shape), poisoned(shape, "f4") if ignored else expected(index))
     residual = random_array(9, (4, 24), "f4")
     for rank in ranks:
         rank.output.write(residual, stream=rank.stream)

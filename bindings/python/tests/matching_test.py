@@ -10,7 +10,7 @@ from support import OnlyDlpack, poisoned, random_array, run_ranks
 
 import allfold
 
-MOVES = ["all_gather", "broadcast", "alltoall_transpose"]
+MOVES = ["all_gather", "broadcast", "gather", "scatter", "alltoall", "alltoall_transpose"]
 RECORD = np.dtype([("a", "i1"), ("b", "f4")], align=True)
 
 
@@ -44,7 +44,10 @@ def test_types_that_differ(collective: str, types: tuple[str, ...]) -> None:
     assert_mismatch(collective, *(np.zeros((6, 4), each) for each in types))
 
 
-@pytest.mark.parametrize("collective", ["all_gather", "reduce_scatter", "alltoall_transpose"])
+@pytest.mark.parametrize(
+    "collective",
+    ["all_gather", "reduce_scatter", "gather", "scatter", "alltoall", "alltoall_transpose"],
+)
 @pytest.mark.parametrize("dtype", ["f4", "u1"])
 def test_shapes_that_differ(collective: str, dtype: str) -> None:
     assert_mismatch(collective, np.zeros((4, 8), dtype), np.zeros((8, 4), dtype))
@@ -67,7 +70,7 @@ class Record(ctypes.Structure):
 ALIKE = [
     *((dtype, memoryview) for dtype in ("?", "i2", ">i4", ">f8", "c8", "g", "S3", "U2", RECORD)),
     *((dtype, OnlyDlpack) for dtype in ("?", "u2", "c16")),
-    *((dtype, lambda x: x.view("u1")) for dtype in ("?", "i2", "f4", RECORD)),
+    *((dtype, lambda x: x.view("u1")) for dtype in ("?", "i2", "u2", "f4", RECORD)),
     *((dtype, lambda x: x.reshape(-1).view("u1")) for dtype in ("u1", "i8")),
     ("f4", lambda x: memoryview(x).cast("B")),
     ("f4", flat_view),
@@ -97,6 +100,22 @@ def test_the_same_values_in_another_form(dtype: Any, disguise: Any) -> None:
     run_ranks(2, body)
 
 
+@pytest.mark.parametrize("dtype", ["?", "i2", "u2"])
+def test_the_rooted_calls_and_alltoall_match_plain_bytes(dtype: str) -> None:
+    inputs = [random_array(rank, (4, 3), dtype) for rank in range(2)]
+
+    def body(comm: allfold.Communicator) -> None:
+        x = inputs[1].reshape(-1).view("u1") if comm.rank else inputs[0]
+        shares = [np.split(each, 2)[comm.rank].tobytes() for each in inputs]
+        assert comm.alltoall(x).tobytes() == b"".join(shares)
+        for root in range(2):
+            assert comm.scatter(x, root=root).tobytes() == shares[root]
+            joined = comm.gather(x, root=root)
+            assert comm.rank != root or joined.tobytes() == np.concatenate(inputs).tobytes()
+
+    run_ranks(2, body)
+
+
 def test_all_reduce_and_broadcast_ignore_shape() -> None:
     def body(comm: allfold.Communicator) -> None:
         x = np.arange(32.0).reshape((4, 8) if comm.rank else (8, 4))
@@ -110,7 +129,8 @@ def test_scalars_and_empty_arrays_have_no_shape_to_differ_in() -> None:
     def body(comm: allfold.Communicator) -> None:
         assert comm.all_gather(np.full((1,) * comm.rank, comm.rank)).tolist() == [0, 1]
         assert comm.all_gather(np.zeros((0, 3 + comm.rank))).shape == (0, 3 + comm.rank)
-        assert comm.route("all_reduce", 4, "int16").backend == "host"
+        for name in ("all_reduce", "reduce", "gather", "scatter", "alltoall"):
+            assert comm.route(name, 4, "int16").backend == "host"
 
     run_ranks(2, body)
 

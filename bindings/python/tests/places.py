@@ -29,6 +29,10 @@ def expected_results(collective: str) -> dict[str, np.ndarray]:
         "all_gather": np.concatenate(INPUTS),
         "reduce_scatter": total[:2],
         "broadcast": INPUTS[0],
+        "reduce": total,
+        "gather": np.concatenate(INPUTS),
+        "scatter": INPUTS[0][:2],
+        "alltoall": np.concatenate([x[:2] for x in INPUTS]),
         "alltoall_transpose": np.hstack([x[:2] for x in INPUTS]),
     }
     return {"out": results[collective]}
@@ -93,8 +97,8 @@ class Place:
 
 _NORM, _BOTH = "all_reduce_rms_norm", ("out", "residual_out")
 _IN_PLACE, _NEW = (
-    ("all_reduce", "broadcast"),
-    ("all_gather", "reduce_scatter", "alltoall_transpose"),
+    ("all_reduce", "broadcast", "reduce"),
+    ("all_gather", "reduce_scatter", "gather", "scatter", "alltoall", "alltoall_transpose"),
 )
 PLACES = [
     *(Place(collective, "x") for collective in (*_IN_PLACE, *_NEW, _NORM)),

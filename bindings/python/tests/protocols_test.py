@@ -225,7 +225,12 @@ def test_the_interface_s_types_are_numpy_s(gpu: Recorder, dtype: str) -> None:
     kind = np.dtype(dtype)
     gpu.comm.broadcast(Interface(typestr=kind.str, strides=(4 * kind.itemsize, kind.itemsize)))
     gpu.comm.broadcast(allfold.View(4096, (2, 4), kind))
-    assert gpu.calls[0] == gpu.calls[1] and gpu.calls[0][2] == 8 * kind.itemsize
+    own = {"?": _allfold.ALLFOLD_DTYPE_BOOL, "<i2": _allfold.ALLFOLD_DTYPE_INT16}
+    assert gpu.calls[0] == gpu.calls[1]
+    if dtype in own:
+        assert gpu.calls[0][2:4] == (8, own[dtype])
+    else:
+        assert gpu.calls[0][2] == 8 * kind.itemsize
 
 
 def test_the_interface_s_streams(gpu: Recorder) -> None:

@@ -113,7 +113,14 @@ def poisoned(shape: Any, dtype: Any) -> np.ndarray:
 def reduced(inputs: Sequence[np.ndarray], op: str = "sum") -> np.ndarray:
     """The numerical contract: rank order, with float16 in float32."""
     dtype = inputs[0].dtype
-    step = {"prod": np.multiply, "max": np.maximum, "min": np.minimum}.get(op, np.add)
+    steps = {
+        "sum": np.add,
+        "avg": np.add,
+        "prod": np.multiply,
+        "max": np.maximum,
+        "min": np.minimum,
+    }
+    step = (steps | {"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor})[op]
     total = functools.reduce(step, [x.astype("f4") if dtype == "f2" else x for x in inputs])
     if op == "avg" and dtype.kind == "f":
         total = total / len(inputs)

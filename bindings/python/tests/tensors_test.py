@@ -309,6 +309,46 @@ def test_a_type_has_one_name_everywhere(name: str, type_string: str | None) -> N
     run_ranks(3, body)
 
 
+@pytest.mark.parametrize("name", ["bool", "int16", "uint16", "float8_e4m3fn", "float8_e5m2"])
+def test_narrow_types_are_summed_wide_and_cast_once(name: str) -> None:
+    dtype, generator = getattr(torch, name), torch.Generator().manual_seed(0)
+    if dtype.is_floating_point:
+        inputs = (torch.randn(3, 500, generator=generator) * 8).to(dtype)
+    else:
+        inputs = torch.randint(2 if name == "bool" else 2**16, (3, 500), generator=generator)
+        inputs = inputs.to(dtype)
+    wide = inputs.to(torch.float32 if dtype.is_floating_point else torch.int64)
+    expected = (wide[0] + wide[1] + wide[2]).to(dtype).view(torch.uint8)
+
+    def body(comm: allfold.Communicator) -> None:
+        x, out = inputs[comm.rank], torch.full_like(expected, 0xA5)
+        view = allfold.View(x.data_ptr(), x.shape, name)
+        comm.all_reduce((x, OnlyDlpack(x), view)[comm.rank], out.view(dtype))
+        assert out.equal(expected)
+        joined = comm.all_gather(x.view(torch.uint8) if comm.rank else x)
+        assert joined.view(torch.uint8).equal(inputs.view(torch.uint8).flatten())
+
+    run_ranks(3, body)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fnuz", "float8_e5m2fnuz"])
+def test_other_float8_formats_only_move(alone: allfold.Communicator, name: str) -> None:
+    x = torch.arange(8.0).to(getattr(torch, name))
+    assert alone.alltoall(x).float().equal(x.float())
+    with pytest.raises(allfold.InvalidArgumentError, match=f"{name} cannot be reduced"):
+        alone.all_reduce(x)
+
+
+def test_only_the_root_s_version_changes() -> None:
+    def body(comm: allfold.Communicator) -> None:
+        x, out = torch.ones(4), torch.ones(8)
+        comm.reduce(x, root=1)
+        comm.gather(x, out, root=1)
+        assert x._version == out._version == comm.rank
+
+    run_ranks(2, body)
+
+
 def test_two_kinds_of_float8_do_not_match() -> None:
     def body(comm: allfold.Communicator) -> None:
         with pytest.raises(allfold.MismatchError):

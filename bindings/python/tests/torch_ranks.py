@@ -38,6 +38,8 @@ def every_op(comm: Communicator, x: Tensor, residual: Tensor, weight: Tensor) ->
         at.all_gather(comm, x),
         at.reduce_scatter(comm, x),
         at.broadcast(comm, x, 1),
+        at.scatter(comm, x, 1),
+        at.alltoall(comm, x),
         at.alltoall_transpose(comm, x),
         *at.all_reduce_rms_norm(comm, x, residual, weight, 0.5),
     )
@@ -46,11 +48,14 @@ def every_op(comm: Communicator, x: Tensor, residual: Tensor, weight: Tensor) ->
 def check_every_op(comm: Communicator, call: Callable[..., tuple[Tensor, ...]], rows: int) -> None:
     xs, residual, weight = both(rows, rows, 40), both(1, rows, 40)[0], both(2, 40)[0]
     x, total = xs[comm.rank].clone(), xs[0] + xs[1]
-    largest, joined, part, copy, turned, normed, summed = call(comm, x, residual, weight)
+    results = call(comm, x, residual, weight)
+    largest, joined, part, copy, share, shares, turned, normed, summed = results
     same(largest, xs.amax(0).T)
     same(joined, xs.flatten(0, 1))
     same(part, total.chunk(2)[comm.rank])
     same(copy, xs[1])
+    same(share, xs[1].chunk(2)[comm.rank])
+    same(shares, torch.cat([each.chunk(2)[comm.rank] for each in xs]))
     same(turned, torch.hstack([each.chunk(2)[comm.rank] for each in xs]))
     same(summed, total + residual)
     assert_close(normed, torch.rms_norm(total + residual, (40,), weight, 0.5))
@@ -69,6 +74,11 @@ def tensors(comm: Communicator) -> None:
         joined = comm.all_gather(xs[comm.rank])
         assert joined.dtype == dtype
         same(joined.view(torch.uint8), xs.flatten(0, 1).view(torch.uint8))
+    for dtype in (torch.bool, torch.int16, torch.float8_e4m3fn, torch.float8_e5m2):
+        xs = both(0, 3, 7, dtype=dtype)
+        total = comm.reduce(xs[comm.rank].clone(), root=1)
+        if comm.rank == 1:
+            same(total.float(), xs.float().sum(0).to(dtype).float())
     xs = both(0)
     same(comm.all_reduce(torch.nn.Parameter(xs[comm.rank].clone())), xs.sum())
     assert comm.all_gather(xs.new_empty(0, 3)).shape == (0, 3)

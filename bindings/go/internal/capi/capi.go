@@ -48,16 +48,20 @@ typedef long long swig_type_16;
 typedef long long swig_type_17;
 typedef long long swig_type_18;
 typedef long long swig_type_19;
-typedef _gostring_ swig_type_20;
+typedef long long swig_type_20;
 typedef long long swig_type_21;
 typedef long long swig_type_22;
 typedef long long swig_type_23;
-typedef long long swig_type_24;
+typedef _gostring_ swig_type_24;
 typedef long long swig_type_25;
 typedef long long swig_type_26;
 typedef long long swig_type_27;
 typedef long long swig_type_28;
-typedef _gostring_ swig_type_29;
+typedef long long swig_type_29;
+typedef long long swig_type_30;
+typedef long long swig_type_31;
+typedef long long swig_type_32;
+typedef _gostring_ swig_type_33;
 extern void _wrap_Swig_free_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_Swig_malloc_allfold_go(swig_intgo arg1);
 extern swig_intgo _wrap_ALLFOLD_ERROR_CODE_OK_allfold_go(void);
@@ -85,11 +89,19 @@ extern swig_intgo _wrap_ALLFOLD_DTYPE_FLOAT16_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_DTYPE_FLOAT32_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_DTYPE_FLOAT64_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_DTYPE_BFLOAT16_allfold_go(void);
+extern swig_intgo _wrap_ALLFOLD_DTYPE_FLOAT8_E4M3_allfold_go(void);
+extern swig_intgo _wrap_ALLFOLD_DTYPE_FLOAT8_E5M2_allfold_go(void);
+extern swig_intgo _wrap_ALLFOLD_DTYPE_BOOL_allfold_go(void);
+extern swig_intgo _wrap_ALLFOLD_DTYPE_INT16_allfold_go(void);
+extern swig_intgo _wrap_ALLFOLD_DTYPE_UINT16_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_OP_SUM_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_OP_PROD_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_OP_MAX_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_OP_MIN_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_OP_AVG_allfold_go(void);
+extern swig_intgo _wrap_ALLFOLD_OP_BAND_allfold_go(void);
+extern swig_intgo _wrap_ALLFOLD_OP_BOR_allfold_go(void);
+extern swig_intgo _wrap_ALLFOLD_OP_BXOR_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_COLLECTIVE_ALL_REDUCE_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_COLLECTIVE_ALL_GATHER_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_COLLECTIVE_REDUCE_SCATTER_allfold_go(void);
@@ -97,6 +109,10 @@ extern swig_intgo _wrap_ALLFOLD_COLLECTIVE_BROADCAST_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_COLLECTIVE_ALLTOALL_TRANSPOSE_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_COLLECTIVE_BARRIER_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM_allfold_go(void);
+extern swig_intgo _wrap_ALLFOLD_COLLECTIVE_REDUCE_allfold_go(void);
+extern swig_intgo _wrap_ALLFOLD_COLLECTIVE_GATHER_allfold_go(void);
+extern swig_intgo _wrap_ALLFOLD_COLLECTIVE_SCATTER_allfold_go(void);
+extern swig_intgo _wrap_ALLFOLD_COLLECTIVE_ALLTOALL_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_BACKEND_HOST_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_BACKEND_CUDA_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_BACKEND_NCCL_allfold_go(void);
@@ -148,11 +164,15 @@ extern uintptr_t _wrap_allfold_comm_all_reduce_rms_norm_allfold_go(uintptr_t arg
 extern uintptr_t _wrap_allfold_comm_all_gather_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_14 arg3, swig_intgo arg4, uintptr_t arg5, uintptr_t arg6);
 extern uintptr_t _wrap_allfold_comm_reduce_scatter_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_15 arg3, swig_intgo arg4, swig_intgo arg5, uintptr_t arg6, uintptr_t arg7);
 extern uintptr_t _wrap_allfold_comm_broadcast_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_16 arg3, swig_intgo arg4, int arg5, uintptr_t arg6, uintptr_t arg7);
-extern uintptr_t _wrap_allfold_comm_alltoall_transpose_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_17 arg3, swig_type_18 arg4, swig_intgo arg5, uintptr_t arg6, uintptr_t arg7);
+extern uintptr_t _wrap_allfold_comm_reduce_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_17 arg3, swig_intgo arg4, swig_intgo arg5, int arg6, uintptr_t arg7, uintptr_t arg8);
+extern uintptr_t _wrap_allfold_comm_gather_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_18 arg3, swig_intgo arg4, int arg5, uintptr_t arg6, uintptr_t arg7);
+extern uintptr_t _wrap_allfold_comm_scatter_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_19 arg3, swig_intgo arg4, int arg5, uintptr_t arg6, uintptr_t arg7);
+extern uintptr_t _wrap_allfold_comm_alltoall_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_20 arg3, swig_intgo arg4, uintptr_t arg5, uintptr_t arg6);
+extern uintptr_t _wrap_allfold_comm_alltoall_transpose_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_21 arg3, swig_type_22 arg4, swig_intgo arg5, uintptr_t arg6, uintptr_t arg7);
 extern uintptr_t _wrap_allfold_comm_barrier_allfold_go(uintptr_t arg1, uintptr_t arg2);
 extern uintptr_t _wrap_allfold_comm_check_allfold_go(uintptr_t arg1);
-extern uintptr_t _wrap_allfold_comm_wait_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_19 arg3, swig_voidp arg4);
-extern void _wrap_allfold_comm_abort_allfold_go(uintptr_t arg1, swig_type_20 arg2);
+extern uintptr_t _wrap_allfold_comm_wait_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_23 arg3, swig_voidp arg4);
+extern void _wrap_allfold_comm_abort_allfold_go(uintptr_t arg1, swig_type_24 arg2);
 extern uintptr_t _wrap_allfold_comm_shutdown_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_comm_restart_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_comm_shutdown_groups_allfold_go(uintptr_t arg1);
@@ -161,17 +181,17 @@ extern _Bool _wrap_allfold_comm_is_shut_down_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_comm_begin_capture_scope_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_comm_end_capture_scope_allfold_go(uintptr_t arg1);
 extern void _wrap_allfold_comm_cancel_capture_scope_allfold_go(uintptr_t arg1);
-extern uintptr_t _wrap_allfold_comm_register_buffer_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_21 arg3);
+extern uintptr_t _wrap_allfold_comm_register_buffer_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_25 arg3);
 extern uintptr_t _wrap_allfold_comm_unregister_buffer_allfold_go(uintptr_t arg1, uintptr_t arg2);
 extern uintptr_t _wrap_allfold_comm_clear_captures_allfold_go(uintptr_t arg1);
-extern uintptr_t _wrap_allfold_comm_get_route_allfold_go(uintptr_t arg1, swig_intgo arg2, swig_type_22 arg3, swig_intgo arg4, uintptr_t arg5);
+extern uintptr_t _wrap_allfold_comm_get_route_allfold_go(uintptr_t arg1, swig_intgo arg2, swig_type_26 arg3, swig_intgo arg4, uintptr_t arg5);
 extern uintptr_t _wrap_allfold_comm_get_counters_allfold_go(uintptr_t arg1, swig_intgo arg2, swig_intgo arg3, swig_voidp arg4, swig_voidp arg5);
 extern uintptr_t _wrap_allfold_comm_get_direct_calls_allfold_go(uintptr_t arg1, swig_voidp arg2);
-extern uintptr_t _wrap_allfold_buffer_new_allfold_go(int arg1, swig_type_23 arg2, swig_voidp arg3);
+extern uintptr_t _wrap_allfold_buffer_new_allfold_go(int arg1, swig_type_27 arg2, swig_voidp arg3);
 extern uintptr_t _wrap_allfold_buffer_get_data_allfold_go(uintptr_t arg1);
-extern swig_type_24 _wrap_allfold_buffer_get_size_allfold_go(uintptr_t arg1);
-extern uintptr_t _wrap_allfold_buffer_write_allfold_go(uintptr_t arg1, swig_type_25 arg2, uintptr_t arg3, swig_type_26 arg4, uintptr_t arg5);
-extern uintptr_t _wrap_allfold_buffer_read_allfold_go(uintptr_t arg1, swig_type_27 arg2, swig_type_28 arg3, uintptr_t arg4, uintptr_t arg5);
+extern swig_type_28 _wrap_allfold_buffer_get_size_allfold_go(uintptr_t arg1);
+extern uintptr_t _wrap_allfold_buffer_write_allfold_go(uintptr_t arg1, swig_type_29 arg2, uintptr_t arg3, swig_type_30 arg4, uintptr_t arg5);
+extern uintptr_t _wrap_allfold_buffer_read_allfold_go(uintptr_t arg1, swig_type_31 arg2, swig_type_32 arg3, uintptr_t arg4, uintptr_t arg5);
 extern void _wrap_allfold_buffer_free_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_stream_new_allfold_go(int arg1, swig_voidp arg2);
 extern uintptr_t _wrap_allfold_stream_get_handle_allfold_go(uintptr_t arg1);
@@ -182,7 +202,7 @@ extern void _wrap_allfold_stream_free_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_graph_launch_allfold_go(uintptr_t arg1, uintptr_t arg2);
 extern void _wrap_allfold_graph_free_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_report_new_allfold_go(swig_voidp arg1);
-extern swig_type_29 _wrap_allfold_report_get_text_allfold_go(uintptr_t arg1);
+extern swig_type_33 _wrap_allfold_report_get_text_allfold_go(uintptr_t arg1);
 extern void _wrap_allfold_report_free_allfold_go(uintptr_t arg1);
 #undef intgo
 */
@@ -443,6 +463,46 @@ func _swig_getALLFOLD_DTYPE_BFLOAT16() (_swig_ret Allfold_dtype) {
 
 var ALLFOLD_DTYPE_BFLOAT16 Allfold_dtype = _swig_getALLFOLD_DTYPE_BFLOAT16()
 
+func _swig_getALLFOLD_DTYPE_FLOAT8_E4M3() (_swig_ret Allfold_dtype) {
+	var swig_r Allfold_dtype
+	swig_r = (Allfold_dtype)(C._wrap_ALLFOLD_DTYPE_FLOAT8_E4M3_allfold_go())
+	return swig_r
+}
+
+var ALLFOLD_DTYPE_FLOAT8_E4M3 Allfold_dtype = _swig_getALLFOLD_DTYPE_FLOAT8_E4M3()
+
+func _swig_getALLFOLD_DTYPE_FLOAT8_E5M2() (_swig_ret Allfold_dtype) {
+	var swig_r Allfold_dtype
+	swig_r = (Allfold_dtype)(C._wrap_ALLFOLD_DTYPE_FLOAT8_E5M2_allfold_go())
+	return swig_r
+}
+
+var ALLFOLD_DTYPE_FLOAT8_E5M2 Allfold_dtype = _swig_getALLFOLD_DTYPE_FLOAT8_E5M2()
+
+func _swig_getALLFOLD_DTYPE_BOOL() (_swig_ret Allfold_dtype) {
+	var swig_r Allfold_dtype
+	swig_r = (Allfold_dtype)(C._wrap_ALLFOLD_DTYPE_BOOL_allfold_go())
+	return swig_r
+}
+
+var ALLFOLD_DTYPE_BOOL Allfold_dtype = _swig_getALLFOLD_DTYPE_BOOL()
+
+func _swig_getALLFOLD_DTYPE_INT16() (_swig_ret Allfold_dtype) {
+	var swig_r Allfold_dtype
+	swig_r = (Allfold_dtype)(C._wrap_ALLFOLD_DTYPE_INT16_allfold_go())
+	return swig_r
+}
+
+var ALLFOLD_DTYPE_INT16 Allfold_dtype = _swig_getALLFOLD_DTYPE_INT16()
+
+func _swig_getALLFOLD_DTYPE_UINT16() (_swig_ret Allfold_dtype) {
+	var swig_r Allfold_dtype
+	swig_r = (Allfold_dtype)(C._wrap_ALLFOLD_DTYPE_UINT16_allfold_go())
+	return swig_r
+}
+
+var ALLFOLD_DTYPE_UINT16 Allfold_dtype = _swig_getALLFOLD_DTYPE_UINT16()
+
 type Allfold_op int
 
 func _swig_getALLFOLD_OP_SUM() (_swig_ret Allfold_op) {
@@ -484,6 +544,30 @@ func _swig_getALLFOLD_OP_AVG() (_swig_ret Allfold_op) {
 }
 
 var ALLFOLD_OP_AVG Allfold_op = _swig_getALLFOLD_OP_AVG()
+
+func _swig_getALLFOLD_OP_BAND() (_swig_ret Allfold_op) {
+	var swig_r Allfold_op
+	swig_r = (Allfold_op)(C._wrap_ALLFOLD_OP_BAND_allfold_go())
+	return swig_r
+}
+
+var ALLFOLD_OP_BAND Allfold_op = _swig_getALLFOLD_OP_BAND()
+
+func _swig_getALLFOLD_OP_BOR() (_swig_ret Allfold_op) {
+	var swig_r Allfold_op
+	swig_r = (Allfold_op)(C._wrap_ALLFOLD_OP_BOR_allfold_go())
+	return swig_r
+}
+
+var ALLFOLD_OP_BOR Allfold_op = _swig_getALLFOLD_OP_BOR()
+
+func _swig_getALLFOLD_OP_BXOR() (_swig_ret Allfold_op) {
+	var swig_r Allfold_op
+	swig_r = (Allfold_op)(C._wrap_ALLFOLD_OP_BXOR_allfold_go())
+	return swig_r
+}
+
+var ALLFOLD_OP_BXOR Allfold_op = _swig_getALLFOLD_OP_BXOR()
 
 type Allfold_collective int
 
@@ -542,6 +626,38 @@ func _swig_getALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM() (_swig_ret Allfold_collec
 }
 
 var ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM Allfold_collective = _swig_getALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM()
+
+func _swig_getALLFOLD_COLLECTIVE_REDUCE() (_swig_ret Allfold_collective) {
+	var swig_r Allfold_collective
+	swig_r = (Allfold_collective)(C._wrap_ALLFOLD_COLLECTIVE_REDUCE_allfold_go())
+	return swig_r
+}
+
+var ALLFOLD_COLLECTIVE_REDUCE Allfold_collective = _swig_getALLFOLD_COLLECTIVE_REDUCE()
+
+func _swig_getALLFOLD_COLLECTIVE_GATHER() (_swig_ret Allfold_collective) {
+	var swig_r Allfold_collective
+	swig_r = (Allfold_collective)(C._wrap_ALLFOLD_COLLECTIVE_GATHER_allfold_go())
+	return swig_r
+}
+
+var ALLFOLD_COLLECTIVE_GATHER Allfold_collective = _swig_getALLFOLD_COLLECTIVE_GATHER()
+
+func _swig_getALLFOLD_COLLECTIVE_SCATTER() (_swig_ret Allfold_collective) {
+	var swig_r Allfold_collective
+	swig_r = (Allfold_collective)(C._wrap_ALLFOLD_COLLECTIVE_SCATTER_allfold_go())
+	return swig_r
+}
+
+var ALLFOLD_COLLECTIVE_SCATTER Allfold_collective = _swig_getALLFOLD_COLLECTIVE_SCATTER()
+
+func _swig_getALLFOLD_COLLECTIVE_ALLTOALL() (_swig_ret Allfold_collective) {
+	var swig_r Allfold_collective
+	swig_r = (Allfold_collective)(C._wrap_ALLFOLD_COLLECTIVE_ALLTOALL_allfold_go())
+	return swig_r
+}
+
+var ALLFOLD_COLLECTIVE_ALLTOALL Allfold_collective = _swig_getALLFOLD_COLLECTIVE_ALLTOALL()
 
 type Allfold_backend int
 
@@ -1010,6 +1126,58 @@ func Allfold_comm_broadcast(arg1 uintptr, arg2 uintptr, arg3 uint64, arg4 Allfol
 	return swig_r
 }
 
+func Allfold_comm_reduce(arg1 uintptr, arg2 uintptr, arg3 uint64, arg4 Allfold_dtype, arg5 Allfold_op, arg6 int32, arg7 uintptr, arg8 uintptr) (_swig_ret uintptr) {
+	var swig_r uintptr
+	_swig_i_0 := arg1
+	_swig_i_1 := arg2
+	_swig_i_2 := arg3
+	_swig_i_3 := arg4
+	_swig_i_4 := arg5
+	_swig_i_5 := arg6
+	_swig_i_6 := arg7
+	_swig_i_7 := arg8
+	swig_r = (uintptr)(C._wrap_allfold_comm_reduce_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_17(_swig_i_2), C.swig_intgo(_swig_i_3), C.swig_intgo(_swig_i_4), C.int(_swig_i_5), C.uintptr_t(_swig_i_6), C.uintptr_t(_swig_i_7)))
+	return swig_r
+}
+
+func Allfold_comm_gather(arg1 uintptr, arg2 uintptr, arg3 uint64, arg4 Allfold_dtype, arg5 int32, arg6 uintptr, arg7 uintptr) (_swig_ret uintptr) {
+	var swig_r uintptr
+	_swig_i_0 := arg1
+	_swig_i_1 := arg2
+	_swig_i_2 := arg3
+	_swig_i_3 := arg4
+	_swig_i_4 := arg5
+	_swig_i_5 := arg6
+	_swig_i_6 := arg7
+	swig_r = (uintptr)(C._wrap_allfold_comm_gather_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_18(_swig_i_2), C.swig_intgo(_swig_i_3), C.int(_swig_i_4), C.uintptr_t(_swig_i_5), C.uintptr_t(_swig_i_6)))
+	return swig_r
+}
+
+func Allfold_comm_scatter(arg1 uintptr, arg2 uintptr, arg3 uint64, arg4 Allfold_dtype, arg5 int32, arg6 uintptr, arg7 uintptr) (_swig_ret uintptr) {
+	var swig_r uintptr
+	_swig_i_0 := arg1
+	_swig_i_1 := arg2
+	_swig_i_2 := arg3
+	_swig_i_3 := arg4
+	_swig_i_4 := arg5
+	_swig_i_5 := arg6
+	_swig_i_6 := arg7
+	swig_r = (uintptr)(C._wrap_allfold_comm_scatter_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_19(_swig_i_2), C.swig_intgo(_swig_i_3), C.int(_swig_i_4), C.uintptr_t(_swig_i_5), C.uintptr_t(_swig_i_6)))
+	return swig_r
+}
+
+func Allfold_comm_alltoall(arg1 uintptr, arg2 uintptr, arg3 uint64, arg4 Allfold_dtype, arg5 uintptr, arg6 uintptr) (_swig_ret uintptr) {
+	var swig_r uintptr
+	_swig_i_0 := arg1
+	_swig_i_1 := arg2
+	_swig_i_2 := arg3
+	_swig_i_3 := arg4
+	_swig_i_4 := arg5
+	_swig_i_5 := arg6
+	swig_r = (uintptr)(C._wrap_allfold_comm_alltoall_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_20(_swig_i_2), C.swig_intgo(_swig_i_3), C.uintptr_t(_swig_i_4), C.uintptr_t(_swig_i_5)))
+	return swig_r
+}
+
 func Allfold_comm_alltoall_transpose(arg1 uintptr, arg2 uintptr, arg3 uint64, arg4 uint64, arg5 Allfold_dtype, arg6 uintptr, arg7 uintptr) (_swig_ret uintptr) {
 	var swig_r uintptr
 	_swig_i_0 := arg1
@@ -1019,7 +1187,7 @@ func Allfold_comm_alltoall_transpose(arg1 uintptr, arg2 uintptr, arg3 uint64, ar
 	_swig_i_4 := arg5
 	_swig_i_5 := arg6
 	_swig_i_6 := arg7
-	swig_r = (uintptr)(C._wrap_allfold_comm_alltoall_transpose_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_17(_swig_i_2), C.swig_type_18(_swig_i_3), C.swig_intgo(_swig_i_4), C.uintptr_t(_swig_i_5), C.uintptr_t(_swig_i_6)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_alltoall_transpose_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_21(_swig_i_2), C.swig_type_22(_swig_i_3), C.swig_intgo(_swig_i_4), C.uintptr_t(_swig_i_5), C.uintptr_t(_swig_i_6)))
 	return swig_r
 }
 
@@ -1044,14 +1212,14 @@ func Allfold_comm_wait(arg1 uintptr, arg2 uintptr, arg3 int64, arg4 *bool) (_swi
 	_swig_i_1 := arg2
 	_swig_i_2 := arg3
 	_swig_i_3 := arg4
-	swig_r = (uintptr)(C._wrap_allfold_comm_wait_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_19(_swig_i_2), C.swig_voidp(_swig_i_3)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_wait_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_23(_swig_i_2), C.swig_voidp(_swig_i_3)))
 	return swig_r
 }
 
 func Allfold_comm_abort(arg1 uintptr, arg2 string) {
 	_swig_i_0 := arg1
 	_swig_i_1 := arg2
-	C._wrap_allfold_comm_abort_allfold_go(C.uintptr_t(_swig_i_0), *(*C.swig_type_20)(unsafe.Pointer(&_swig_i_1)))
+	C._wrap_allfold_comm_abort_allfold_go(C.uintptr_t(_swig_i_0), *(*C.swig_type_24)(unsafe.Pointer(&_swig_i_1)))
 	if Swig_escape_always_false {
 		Swig_escape_val = arg2
 	}
@@ -1116,7 +1284,7 @@ func Allfold_comm_register_buffer(arg1 uintptr, arg2 uintptr, arg3 int64) (_swig
 	_swig_i_0 := arg1
 	_swig_i_1 := arg2
 	_swig_i_2 := arg3
-	swig_r = (uintptr)(C._wrap_allfold_comm_register_buffer_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_21(_swig_i_2)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_register_buffer_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_25(_swig_i_2)))
 	return swig_r
 }
 
@@ -1142,7 +1310,7 @@ func Allfold_comm_get_route(arg1 uintptr, arg2 Allfold_collective, arg3 uint64, 
 	_swig_i_2 := arg3
 	_swig_i_3 := arg4
 	_swig_i_4 := getSwigcptr(arg5)
-	swig_r = (uintptr)(C._wrap_allfold_comm_get_route_allfold_go(C.uintptr_t(_swig_i_0), C.swig_intgo(_swig_i_1), C.swig_type_22(_swig_i_2), C.swig_intgo(_swig_i_3), C.uintptr_t(_swig_i_4)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_get_route_allfold_go(C.uintptr_t(_swig_i_0), C.swig_intgo(_swig_i_1), C.swig_type_26(_swig_i_2), C.swig_intgo(_swig_i_3), C.uintptr_t(_swig_i_4)))
 	return swig_r
 }
 
@@ -1170,7 +1338,7 @@ func Allfold_buffer_new(arg1 int32, arg2 int64, arg3 *uintptr) (_swig_ret uintpt
 	_swig_i_0 := arg1
 	_swig_i_1 := arg2
 	_swig_i_2 := arg3
-	swig_r = (uintptr)(C._wrap_allfold_buffer_new_allfold_go(C.int(_swig_i_0), C.swig_type_23(_swig_i_1), C.swig_voidp(_swig_i_2)))
+	swig_r = (uintptr)(C._wrap_allfold_buffer_new_allfold_go(C.int(_swig_i_0), C.swig_type_27(_swig_i_1), C.swig_voidp(_swig_i_2)))
 	return swig_r
 }
 
@@ -1195,7 +1363,7 @@ func Allfold_buffer_write(arg1 uintptr, arg2 int64, arg3 uintptr, arg4 int64, ar
 	_swig_i_2 := arg3
 	_swig_i_3 := arg4
 	_swig_i_4 := arg5
-	swig_r = (uintptr)(C._wrap_allfold_buffer_write_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_25(_swig_i_1), C.uintptr_t(_swig_i_2), C.swig_type_26(_swig_i_3), C.uintptr_t(_swig_i_4)))
+	swig_r = (uintptr)(C._wrap_allfold_buffer_write_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_29(_swig_i_1), C.uintptr_t(_swig_i_2), C.swig_type_30(_swig_i_3), C.uintptr_t(_swig_i_4)))
 	return swig_r
 }
 
@@ -1206,7 +1374,7 @@ func Allfold_buffer_read(arg1 uintptr, arg2 int64, arg3 int64, arg4 uintptr, arg
 	_swig_i_2 := arg3
 	_swig_i_3 := arg4
 	_swig_i_4 := arg5
-	swig_r = (uintptr)(C._wrap_allfold_buffer_read_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_27(_swig_i_1), C.swig_type_28(_swig_i_2), C.uintptr_t(_swig_i_3), C.uintptr_t(_swig_i_4)))
+	swig_r = (uintptr)(C._wrap_allfold_buffer_read_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_31(_swig_i_1), C.swig_type_32(_swig_i_2), C.uintptr_t(_swig_i_3), C.uintptr_t(_swig_i_4)))
 	return swig_r
 }
 

@@ -549,6 +549,66 @@ intgo _wrap_ALLFOLD_DTYPE_BFLOAT16_allfold_go() {
 }
 
 
+intgo _wrap_ALLFOLD_DTYPE_FLOAT8_E4M3_allfold_go() {
+  enum allfold_dtype result;
+  intgo _swig_go_result;
+  
+  
+  result = ALLFOLD_DTYPE_FLOAT8_E4M3;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ALLFOLD_DTYPE_FLOAT8_E5M2_allfold_go() {
+  enum allfold_dtype result;
+  intgo _swig_go_result;
+  
+  
+  result = ALLFOLD_DTYPE_FLOAT8_E5M2;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ALLFOLD_DTYPE_BOOL_allfold_go() {
+  enum allfold_dtype result;
+  intgo _swig_go_result;
+  
+  
+  result = ALLFOLD_DTYPE_BOOL;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ALLFOLD_DTYPE_INT16_allfold_go() {
+  enum allfold_dtype result;
+  intgo _swig_go_result;
+  
+  
+  result = ALLFOLD_DTYPE_INT16;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ALLFOLD_DTYPE_UINT16_allfold_go() {
+  enum allfold_dtype result;
+  intgo _swig_go_result;
+  
+  
+  result = ALLFOLD_DTYPE_UINT16;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
 intgo _wrap_ALLFOLD_OP_SUM_allfold_go() {
   enum allfold_op result;
   intgo _swig_go_result;
@@ -603,6 +663,42 @@ intgo _wrap_ALLFOLD_OP_AVG_allfold_go() {
   
   
   result = ALLFOLD_OP_AVG;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ALLFOLD_OP_BAND_allfold_go() {
+  enum allfold_op result;
+  intgo _swig_go_result;
+  
+  
+  result = ALLFOLD_OP_BAND;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ALLFOLD_OP_BOR_allfold_go() {
+  enum allfold_op result;
+  intgo _swig_go_result;
+  
+  
+  result = ALLFOLD_OP_BOR;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ALLFOLD_OP_BXOR_allfold_go() {
+  enum allfold_op result;
+  intgo _swig_go_result;
+  
+  
+  result = ALLFOLD_OP_BXOR;
   
   _swig_go_result = (intgo)result; 
   return _swig_go_result;
@@ -687,6 +783,54 @@ intgo _wrap_ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM_allfold_go() {
   
   
   result = ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ALLFOLD_COLLECTIVE_REDUCE_allfold_go() {
+  enum allfold_collective result;
+  intgo _swig_go_result;
+  
+  
+  result = ALLFOLD_COLLECTIVE_REDUCE;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ALLFOLD_COLLECTIVE_GATHER_allfold_go() {
+  enum allfold_collective result;
+  intgo _swig_go_result;
+  
+  
+  result = ALLFOLD_COLLECTIVE_GATHER;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ALLFOLD_COLLECTIVE_SCATTER_allfold_go() {
+  enum allfold_collective result;
+  intgo _swig_go_result;
+  
+  
+  result = ALLFOLD_COLLECTIVE_SCATTER;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ALLFOLD_COLLECTIVE_ALLTOALL_allfold_go() {
+  enum allfold_collective result;
+  intgo _swig_go_result;
+  
+  
+  result = ALLFOLD_COLLECTIVE_ALLTOALL;
   
   _swig_go_result = (intgo)result; 
   return _swig_go_result;
@@ -1482,6 +1626,106 @@ allfold_error *_wrap_allfold_comm_broadcast_allfold_go(allfold_comm *_swig_go_0,
   arg7 = (void *)_swig_go_6;
   
   result = (allfold_error *)allfold_comm_broadcast(arg1,(void const *)arg2,arg3,arg4,arg5,arg6,arg7);
+  _swig_go_result = (allfold_error *)result;
+  return _swig_go_result;
+}
+
+
+allfold_error *_wrap_allfold_comm_reduce_allfold_go(allfold_comm *_swig_go_0, void *_swig_go_1, long long _swig_go_2, intgo _swig_go_3, intgo _swig_go_4, int _swig_go_5, uintptr_t _swig_go_6, void *_swig_go_7) {
+  allfold_comm *arg1 = 0 ;
+  void *arg2 = 0 ;
+  uint64_t arg3 ;
+  allfold_dtype arg4 ;
+  allfold_op arg5 ;
+  int32_t arg6 ;
+  uintptr_t arg7 ;
+  void *arg8 = 0 ;
+  allfold_error *result = 0 ;
+  allfold_error *_swig_go_result;
+  
+  arg1 = (allfold_comm *)_swig_go_0;
+  arg2 = (void *)_swig_go_1;
+  arg3 = (uint64_t)_swig_go_2; 
+  arg4 = (allfold_dtype)_swig_go_3; 
+  arg5 = (allfold_op)_swig_go_4; 
+  arg6 = (int32_t)_swig_go_5; 
+  arg7 = (uintptr_t)_swig_go_6;
+  arg8 = (void *)_swig_go_7;
+  
+  result = (allfold_error *)allfold_comm_reduce(arg1,(void const *)arg2,arg3,arg4,arg5,arg6,arg7,arg8);
+  _swig_go_result = (allfold_error *)result;
+  return _swig_go_result;
+}
+
+
+allfold_error *_wrap_allfold_comm_gather_allfold_go(allfold_comm *_swig_go_0, void *_swig_go_1, long long _swig_go_2, intgo _swig_go_3, int _swig_go_4, uintptr_t _swig_go_5, void *_swig_go_6) {
+  allfold_comm *arg1 = 0 ;
+  void *arg2 = 0 ;
+  uint64_t arg3 ;
+  allfold_dtype arg4 ;
+  int32_t arg5 ;
+  uintptr_t arg6 ;
+  void *arg7 = 0 ;
+  allfold_error *result = 0 ;
+  allfold_error *_swig_go_result;
+  
+  arg1 = (allfold_comm *)_swig_go_0;
+  arg2 = (void *)_swig_go_1;
+  arg3 = (uint64_t)_swig_go_2; 
+  arg4 = (allfold_dtype)_swig_go_3; 
+  arg5 = (int32_t)_swig_go_4; 
+  arg6 = (uintptr_t)_swig_go_5;
+  arg7 = (void *)_swig_go_6;
+  
+  result = (allfold_error *)allfold_comm_gather(arg1,(void const *)arg2,arg3,arg4,arg5,arg6,arg7);
+  _swig_go_result = (allfold_error *)result;
+  return _swig_go_result;
+}
+
+
+allfold_error *_wrap_allfold_comm_scatter_allfold_go(allfold_comm *_swig_go_0, void *_swig_go_1, long long _swig_go_2, intgo _swig_go_3, int _swig_go_4, uintptr_t _swig_go_5, void *_swig_go_6) {
+  allfold_comm *arg1 = 0 ;
+  void *arg2 = 0 ;
+  uint64_t arg3 ;
+  allfold_dtype arg4 ;
+  int32_t arg5 ;
+  uintptr_t arg6 ;
+  void *arg7 = 0 ;
+  allfold_error *result = 0 ;
+  allfold_error *_swig_go_result;
+  
+  arg1 = (allfold_comm *)_swig_go_0;
+  arg2 = (void *)_swig_go_1;
+  arg3 = (uint64_t)_swig_go_2; 
+  arg4 = (allfold_dtype)_swig_go_3; 
+  arg5 = (int32_t)_swig_go_4; 
+  arg6 = (uintptr_t)_swig_go_5;
+  arg7 = (void *)_swig_go_6;
+  
+  result = (allfold_error *)allfold_comm_scatter(arg1,(void const *)arg2,arg3,arg4,arg5,arg6,arg7);
+  _swig_go_result = (allfold_error *)result;
+  return _swig_go_result;
+}
+
+
+allfold_error *_wrap_allfold_comm_alltoall_allfold_go(allfold_comm *_swig_go_0, void *_swig_go_1, long long _swig_go_2, intgo _swig_go_3, uintptr_t _swig_go_4, void *_swig_go_5) {
+  allfold_comm *arg1 = 0 ;
+  void *arg2 = 0 ;
+  uint64_t arg3 ;
+  allfold_dtype arg4 ;
+  uintptr_t arg5 ;
+  void *arg6 = 0 ;
+  allfold_error *result = 0 ;
+  allfold_error *_swig_go_result;
+  
+  arg1 = (allfold_comm *)_swig_go_0;
+  arg2 = (void *)_swig_go_1;
+  arg3 = (uint64_t)_swig_go_2; 
+  arg4 = (allfold_dtype)_swig_go_3; 
+  arg5 = (uintptr_t)_swig_go_4;
+  arg6 = (void *)_swig_go_5;
+  
+  result = (allfold_error *)allfold_comm_alltoall(arg1,(void const *)arg2,arg3,arg4,arg5,arg6);
   _swig_go_result = (allfold_error *)result;
   return _swig_go_result;
 }

@@ -15,7 +15,15 @@ public enum Collective {
   /** {@link Communicator#barrier}. */
   BARRIER(Capi.ALLFOLD_COLLECTIVE_BARRIER),
   /** {@link Communicator#allReduceRmsNorm}. */
-  ALL_REDUCE_RMS_NORM(Capi.ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM);
+  ALL_REDUCE_RMS_NORM(Capi.ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM),
+  /** {@link Communicator#reduce}. */
+  REDUCE(Capi.ALLFOLD_COLLECTIVE_REDUCE),
+  /** {@link Communicator#gather}. */
+  GATHER(Capi.ALLFOLD_COLLECTIVE_GATHER),
+  /** {@link Communicator#scatter}. */
+  SCATTER(Capi.ALLFOLD_COLLECTIVE_SCATTER),
+  /** {@link Communicator#alltoall}. */
+  ALLTOALL(Capi.ALLFOLD_COLLECTIVE_ALLTOALL);
 
   final int number;
 

@@ -232,6 +232,80 @@ public final class Communicator implements AutoCloseable {
     }
   }
 
+  /** As {@link #reduce(Span, Span, Op, int, CudaStream)}, on the default stream. */
+  public void reduce(Span input, Span output, Op op, int root) {
+    reduce(input, output, op, root, CudaStream.DEFAULT);
+  }
+
+  /**
+   * Reduces the inputs into the {@code output} of {@code root}, which may be the input. The other
+   * ranks' output is ignored and may be null. Collective.
+   */
+  public void reduce(Span input, Span output, Op op, int root, CudaStream stream) {
+    if (root == rank)
+      output.require("output", input.type(), input.count());
+    try (Call call = new Call(handle, device, stream)) {
+      Capi.allfold_comm_reduce(call.self, call.read("input", input), input.count(),
+          input.type().number, op.number, root, call.stream,
+          root == rank ? call.write("output", output) : 0);
+      call.finish(registrations);
+    }
+  }
+
+  /** As {@link #gather(Span, Span, int, CudaStream)}, on the default stream. */
+  public void gather(Span input, Span output, int root) {
+    gather(input, output, root, CudaStream.DEFAULT);
+  }
+
+  /**
+   * Puts the inputs into the {@code output} of {@code root}, in rank order. The other ranks' output
+   * is ignored and may be null. Collective.
+   */
+  public void gather(Span input, Span output, int root, CudaStream stream) {
+    if (root == rank)
+      output.require("output", input.type(), Math.multiplyExact(input.count(), worldSize));
+    try (Call call = new Call(handle, device, stream)) {
+      Capi.allfold_comm_gather(call.self, call.read("input", input), input.count(),
+          input.type().number, root, call.stream, root == rank ? call.write("output", output) : 0);
+      call.finish(registrations);
+    }
+  }
+
+  /** As {@link #scatter(Span, Span, int, CudaStream)}, on the default stream. */
+  public void scatter(Span input, Span output, int root) {
+    scatter(input, output, root, CudaStream.DEFAULT);
+  }
+
+  /**
+   * Gives rank r part r of the {@code input} of {@code root}. The other ranks' input is ignored and
+   * may be null. Collective.
+   */
+  public void scatter(Span input, Span output, int root, CudaStream stream) {
+    if (root == rank)
+      output.require("output", input.type(), input.divide("input", worldSize, "the world size"));
+    try (Call call = new Call(handle, device, stream)) {
+      Capi.allfold_comm_scatter(call.self, root == rank ? call.read("input", input) : 0,
+          output.count(), output.type().number, root, call.stream, call.write("output", output));
+      call.finish(registrations);
+    }
+  }
+
+  /** As {@link #alltoall(Span, Span, CudaStream)}, on the default stream. */
+  public void alltoall(Span input, Span output) {
+    alltoall(input, output, CudaStream.DEFAULT);
+  }
+
+  /** Makes part r of rank s's input part s of rank r's output. They must be apart. Collective. */
+  public void alltoall(Span input, Span output, CudaStream stream) {
+    long count = input.divide("input", worldSize, "the world size");
+    output.require("output", input.type(), input.count());
+    try (Call call = new Call(handle, device, stream)) {
+      Capi.allfold_comm_alltoall(call.self, call.read("input", input), count, input.type().number,
+          call.stream, call.write("output", output));
+      call.finish(registrations);
+    }
+  }
+
   /** As {@link #alltoallTranspose(Span, Span, long, CudaStream)}, on the default stream. */
   public void alltoallTranspose(Span input, Span output, long columns) {
     alltoallTranspose(input, output, columns, CudaStream.DEFAULT);

@@ -1,8 +1,8 @@
 package allfold;
 
 /**
- * A reduction operator, applied in rank order. 16-bit floats accumulate in {@code float} and round
- * once.
+ * A reduction operator, applied in rank order. Floats of 8 and 16 bits accumulate in {@code float}
+ * and round once.
  */
 public enum Op {
   /** The sum. Integers wrap. */
@@ -14,7 +14,13 @@ public enum Op {
   /** The smallest. It propagates NaN, and orders -0 below +0. */
   MIN(Capi.ALLFOLD_OP_MIN),
   /** The sum over the world size. Integers round toward zero. */
-  AVG(Capi.ALLFOLD_OP_AVG);
+  AVG(Capi.ALLFOLD_OP_AVG),
+  /** Bitwise and. It refuses float types. */
+  BAND(Capi.ALLFOLD_OP_BAND),
+  /** Bitwise or. It refuses float types. */
+  BOR(Capi.ALLFOLD_OP_BOR),
+  /** Bitwise exclusive or. It refuses float types. */
+  BXOR(Capi.ALLFOLD_OP_BXOR);
 
   final int number;
 

@@ -46,12 +46,17 @@ public final class Span {
     this.type = type;
   }
 
+  /** Views an array as {@link DataType#BOOL}. */
+  public static Span of(boolean[] array) {
+    return ofArray(array, array.length, DataType.BOOL);
+  }
+
   /** Views an array as {@link DataType#INT8}. */
   public static Span of(byte[] array) {
     return ofArray(array, array.length, DataType.INT8);
   }
 
-  /** Views an array as {@link DataType#FLOAT16} or {@link DataType#BFLOAT16}. */
+  /** Views an array as one of the 16-bit types, such as {@link DataType#INT16}. */
   public static Span of(short[] array, DataType type) {
     return of(ShortBuffer.wrap(array), type);
   }
@@ -82,7 +87,8 @@ public final class Span {
    */
   public static Span of(Buffer buffer) {
     if (buffer instanceof ShortBuffer) {
-      throw AllfoldException.invalid("a ShortBuffer needs a type: FLOAT16 or BFLOAT16");
+      throw AllfoldException.invalid(
+          "a ShortBuffer needs a type: INT16, UINT16, FLOAT16 or BFLOAT16");
     }
     return ofBuffer(buffer);
   }
@@ -93,7 +99,7 @@ public final class Span {
    */
   public static Span of(Buffer buffer, DataType type) {
     if (buffer instanceof ShortBuffer && type.size() != Short.BYTES) {
-      throw AllfoldException.invalid("shorts hold FLOAT16 or BFLOAT16, not " + type);
+      throw AllfoldException.invalid("shorts hold INT16, UINT16, FLOAT16 or BFLOAT16, not " + type);
     }
     return ofBuffer(buffer).as(type);
   }

@@ -8,8 +8,11 @@ import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
 import java.nio.FloatBuffer;
 import java.util.Arrays;
+import java.util.EnumSet;
+import java.util.Map;
 import java.util.Random;
 import java.util.function.DoubleBinaryOperator;
+import java.util.function.IntBinaryOperator;
 import org.junit.Test;
 
 /** Every collective and kind of memory, against plain Java. */
@@ -48,7 +51,7 @@ public class CollectivesTest {
   @Test
   public void allReduceWithEveryOperator() throws Exception {
     Ranks.run(RANKS, comm -> {
-      for (Op op : Op.values()) {
+      for (Op op : EnumSet.range(Op.SUM, Op.AVG)) {
         float[] input = input(comm.rank());
         float[] output = poisoned(COUNT);
         comm.allReduce(Span.of(input), Span.of(output), op);
@@ -89,6 +92,13 @@ public class CollectivesTest {
       comm.allReduce(Span.of(brain, DataType.BFLOAT16));
       assertEquals(0x4200, half[0]);
       assertEquals(0x4040, brain[0]);
+      // The same, and the largest value twice, which saturates.
+      byte[] e4m3 = {(byte) (first ? 0x38 : 0x40), 0x7e};
+      byte[] e5m2 = {(byte) (first ? 0x3c : 0x40), 0x7b};
+      comm.allReduce(Span.of(e4m3).as(DataType.FLOAT8_E4M3));
+      comm.allReduce(Span.of(e5m2).as(DataType.FLOAT8_E5M2));
+      assertArrayEquals(new byte[] {0x44, 0x7e}, e4m3);
+      assertArrayEquals(new byte[] {0x42, 0x7b}, e5m2);
     });
   }
 
@@ -154,6 +164,74 @@ public class CollectivesTest {
       assertArrayEquals(input(1), data, 0);
       comm.broadcast(rank == 2 ? Span.of(input(2)) : null, Span.of(data), 2, CudaStream.DEFAULT);
       assertArrayEquals(input(2), data, 0);
+    });
+  }
+
+  @Test
+  public void rootedCallsAndAlltoall() throws Exception {
+    Ranks.run(RANKS, comm -> {
+      int rank = comm.rank();
+      boolean root = rank == 1;
+      Span own = Span.of(input(rank));
+      float[] output = poisoned(COUNT);
+      comm.reduce(own, Span.of(output), Op.PROD, 1);
+      assertArrayEquals(root ? reduced(Op.PROD) : poisoned(COUNT), output, 0);
+
+      float[] all = poisoned(RANKS * COUNT);
+      comm.gather(own, root ? Span.of(all) : null, 1);
+      for (int r = 0; root && r < RANKS; ++r) assertArrayEquals(input(r), part(all, r), 0);
+
+      float[] share = poisoned(COUNT / RANKS);
+      comm.scatter(root ? own : null, Span.of(share), 1);
+      assertArrayEquals(part(input(1), rank), share, 0);
+
+      float[] shares = poisoned(COUNT);
+      comm.alltoall(own, Span.of(shares));
+      for (int r = 0; r < RANKS; ++r) assertArrayEquals(part(input(r), rank), part(shares, r), 0);
+    });
+  }
+
+  private static float[] part(float[] whole, int rank) {
+    int size = whole.length / RANKS;
+    return Arrays.copyOfRange(whole, rank * size, (rank + 1) * size);
+  }
+
+  @Test
+  public void shortsAndBooleans() throws Exception {
+    Map<Op, IntBinaryOperator> steps = Map.of(Op.BAND,
+        (a, b) -> a & b, Op.BOR, (a, b) -> a | b, Op.BXOR, (a, b) -> a ^ b, Op.MAX, Math::max);
+    int[][] values = new int[RANKS][];
+    Arrays.setAll(values, rank -> new Random(rank).ints(COUNT, -32768, 32768).toArray());
+    Ranks.run(RANKS, comm -> {
+      short[] shorts = new short[COUNT];
+      boolean[] flags = new boolean[COUNT];
+      for (int i = 0; i < COUNT; ++i) {
+        shorts[i] = (short) values[comm.rank()][i];
+        flags[i] = (shorts[i] & 1) == 1;
+      }
+      for (Op op : EnumSet.copyOf(steps.keySet())) {
+        for (DataType type : EnumSet.of(DataType.BOOL, DataType.INT16, DataType.UINT16)) {
+          int mask = type == DataType.BOOL ? 1 : type == DataType.UINT16 ? 0xffff : -1;
+          short[] expected = new short[COUNT];
+          short[] output = new short[COUNT];
+          boolean[] outputFlags = new boolean[COUNT];
+          for (int i = 0; i < COUNT; ++i) {
+            int result = values[0][i] & mask;
+            for (int r = 1; r < RANKS; ++r)
+              result = steps.get(op).applyAsInt(result, values[r][i] & mask);
+            expected[i] = (short) result;
+            output[i] = (short) ~result;
+            outputFlags[i] = result == 0;
+          }
+          if (type == DataType.BOOL) {
+            comm.allReduce(Span.of(flags), Span.of(outputFlags), op);
+            for (int i = 0; i < COUNT; ++i) output[i] = (short) (outputFlags[i] ? 1 : 0);
+          } else {
+            comm.allReduce(Span.of(shorts, type), Span.of(output, type), op);
+          }
+          assertArrayEquals(op + " of " + type, expected, output);
+        }
+      }
     });
   }
 

@@ -68,6 +68,13 @@ public class SafetyTest {
       refused("is INT32[4]", () -> comm.allReduce(four, Span.of(new int[4]), Op.SUM));
       refused("must be FLOAT32[8]", () -> comm.allGather(four, floats(4)));
       refused("must be FLOAT32[2]", () -> comm.reduceScatter(four, floats(4), Op.SUM));
+      refused("must be FLOAT32[4]", () -> comm.reduce(four, floats(3), Op.SUM, comm.rank()));
+      refused("must be FLOAT32[8]", () -> comm.gather(four, floats(4), comm.rank()));
+      refused("must be FLOAT32[2]", () -> comm.scatter(four, floats(4), comm.rank()));
+      refused("must be FLOAT32[4]", () -> comm.alltoall(four, floats(2)));
+      refused("world size", () -> comm.alltoall(floats(3), floats(3)));
+      refused("root 2 is out of range", () -> comm.gather(four, null, 2));
+      refused("does not take the dtype float32", () -> comm.allReduce(four, four, Op.BXOR));
       refused("world size", () -> comm.reduceScatter(floats(3), floats(1), Op.SUM));
       refused("columns", () -> comm.alltoallTranspose(four, floats(4), 3));
       refused("columns", () -> comm.alltoallTranspose(four, floats(4), -2));
