@@ -52,7 +52,9 @@ def test_perf_without_flags_sweeps_on_the_cpu() -> None:
 def test_every_type_and_operator_is_right(mode: str) -> None:
     report = json.loads(output(f"perf -b 1000 -e 1000 -d all -o all -n 1 --ranks 3 --json {mode}"))
     assert (report["device"], report["ranks"], report["threads"]) == ("cpu", 3, bool(mode))
-    assert len({(row["type"], row["redop"]) for row in report["results"]}) == 50
+    integers, floats, bools = 8 * 8, 6 * 5, 7
+    pairs = {(row["type"], row["redop"]) for row in report["results"]}
+    assert len(pairs) == integers + floats + bools
     for row in report["results"]:
         assert row["wrong"] == 0
         assert row["algbw"] == pytest.approx(1000 / row["time_us"] / 1e3)
@@ -165,6 +167,8 @@ def test_one_ranks_error_ends_all_and_is_shown(mode: str) -> None:
         ("perf -n 99999999999", 2, "--iters"),
         ("perf -d fp8", 2, "bfloat16"),
         ("perf -o xor", 2, "prod"),
+        ("perf -o bxor", 2, "-o bxor is not defined for -d float"),
+        ("perf -o avg -d bool", 2, "-o avg is not defined for -d bool"),
         ("perf --ranks 2x", 2, "--ranks"),
         ("perf --device tpu", 2, "neither cpu nor cuda"),
         ("perf -G 4 --threads", 2, "-G needs a GPU"),

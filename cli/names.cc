@@ -1,5 +1,6 @@
 #include "cli/names.h"
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <stdexcept>
@@ -65,6 +66,11 @@ std::vector<allfold_dtype> ParseTypes(std::string_view text) {
 
 std::vector<allfold_op> ParseOps(std::string_view text) {
   return ParseChoice(text, reference::Ops(), OpName);
+}
+
+bool Reduces(allfold_op op, allfold_dtype dtype) {
+  return std::ranges::count(OpsOf(static_cast<reference::Type>(dtype)),
+                            static_cast<reference::Op>(op)) != 0;
 }
 
 const char* TypeName(allfold_dtype dtype) {

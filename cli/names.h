@@ -23,6 +23,9 @@ std::string FormatSize(uint64_t bytes);
 std::vector<allfold_dtype> ParseTypes(std::string_view text);
 std::vector<allfold_op> ParseOps(std::string_view text);
 
+// Whether the operator is defined for the type, as a bitwise one is not for floats.
+bool Reduces(allfold_op op, allfold_dtype dtype);
+
 const char* TypeName(allfold_dtype dtype);
 const char* OpName(allfold_op op);
 

@@ -80,11 +80,11 @@ void AddSizeFlags(CLI::App& app, SizeRange& sizes) {
 CLI::App* AddPerf(CLI::App& app, PerfOptions& options) {
   CLI::App& perf = *app.add_subcommand("perf", "Time and check all-reduce over a range of sizes");
   AddSizeFlags(perf, options.sizes);
-  AddValue(
-      perf, "-d,--datatype", "TYPE",
-      "int8, uint8, int32, uint32, int64, uint64, half, float, double, bfloat16 or all [float]",
-      [&options](const std::string& text) { options.dtypes = ParseTypes(text); });
-  AddValue(perf, "-o,--op", "OP", "sum, prod, max, min, avg or all [sum]",
+  AddValue(perf, "-d,--datatype", "TYPE",
+           "bool, int8 to int64, uint8 to uint64, float8_e4m3, float8_e5m2, half, bfloat16, float, "
+           "double or all [float]",
+           [&options](const std::string& text) { options.dtypes = ParseTypes(text); });
+  AddValue(perf, "-o,--op", "OP", "sum, prod, max, min, avg, band, bor, bxor or all [sum]",
            [&options](const std::string& text) { options.ops = ParseOps(text); });
   AddValue(perf, "-n,--iters", "N", "Calls in a timing, or replays with -G [enough for 8 ms]",
            Integer(options.method.steps, 1));
@@ -189,6 +189,11 @@ Command ParseCommandLine(int argc, const char* const* argv) {
     return Text{std::string(version.what()) + "\n"};
   } catch (const CLI::ParseError& error) {
     throw UsageError(error.what());
+  }
+  // With "all", the pairs that do not exist are left out.
+  if (perf.dtypes.size() == 1 && perf.ops.size() == 1 && !Reduces(perf.ops[0], perf.dtypes[0])) {
+    throw UsageError(std::string("-o ") + OpName(perf.ops[0]) + " is not defined for -d " +
+                     TypeName(perf.dtypes[0]));
   }
   if (perf_command->parsed()) return perf;
   if (run_command->parsed()) return run;

@@ -9,6 +9,11 @@ namespace {
 
 using reference::Mix, reference::Type;
 
+// FP8 is reduced in rank order on every route.
+bool HasAnyOrder(const Problem& problem) {
+  return problem.any_order && SizeOf(static_cast<Type>(problem.dtype)) > 1;
+}
+
 // Every partial result of these fits bfloat16's eight digits and float16's range.
 double ExactInput(const Problem& problem, uint64_t element, int rank, uint64_t random) {
   const double sign = (random & 1) != 0 ? -1 : 1;
@@ -29,9 +34,11 @@ uint64_t Input(const Problem& problem, uint64_t element, int rank) {
   const auto type = static_cast<Type>(problem.dtype);
   const uint64_t random = Mix(element + rank);
   const bool is_product = problem.op == ALLFOLD_OP_PROD;
+  // Most ranks agree, or else with many ranks every element would have the same result.
+  if (type == Type::kBool) return (element & 1) ^ (random % problem.world_size == 0 ? 1 : 0);
   // Even factors would soon leave a product of zero.
   if (!IsFloat(type)) return random | (is_product ? 1 : 0);
-  if (problem.any_order && problem.op != ALLFOLD_OP_MAX && problem.op != ALLFOLD_OP_MIN) {
+  if (HasAnyOrder(problem) && problem.op != ALLFOLD_OP_MAX && problem.op != ALLFOLD_OP_MIN) {
     return Encode(type, ExactInput(problem, element, rank, random));
   }
   const uint64_t exponents = is_product ? 2 : 8;
@@ -53,7 +60,7 @@ Pattern MakePattern(const Problem& problem, int rank, size_t count) {
     PutBits(type, inputs[rank], pattern.input.data(), i);
     PutBits(type, ReduceElement(type, op, inputs), pattern.expected.data(), i);
   }
-  if (IsFloat(type) && problem.any_order && problem.op == ALLFOLD_OP_AVG &&
+  if (IsFloat(type) && HasAnyOrder(problem) && problem.op == ALLFOLD_OP_AVG &&
       !std::has_single_bit(static_cast<unsigned>(problem.world_size))) {
     // NCCL rounds 1 / world_size, each term and each partial sum; the reference rounds once.
     pattern.tolerance = std::min(problem.world_size, 64) + 2;

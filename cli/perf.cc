@@ -28,14 +28,14 @@ void PrintHeader(const Rank& rank, const Method& method) {
                                 : std::to_string(method.graph_calls) + " calls in a graph";
   std::printf("# allfold %s: all-reduce, %s, %s\n", LibraryVersion().c_str(),
               rank.Describe().c_str(), calls.c_str());
-  std::printf("#%11s %12s %9s %6s %10s %8s %8s %7s  %s\n", "size", "count", "type", "redop", "time",
-              "algbw", "busbw", "#wrong", "algorithm");
-  std::printf("#%11s %12s %9s %6s %10s %8s %8s\n", "(B)", "(elements)", "", "", "(us)", "(GB/s)",
+  std::printf("#%11s %12s %11s %6s %10s %8s %8s %7s  %s\n", "size", "count", "type", "redop",
+              "time", "algbw", "busbw", "#wrong", "algorithm");
+  std::printf("#%11s %12s %11s %6s %10s %8s %8s\n", "(B)", "(elements)", "", "", "(us)", "(GB/s)",
               "(GB/s)");
 }
 
 void PrintRow(const PerfRow& row) {
-  std::printf("%12" PRIu64 " %12" PRIu64 " %9s %6s %10.2f %8.2f %8.2f %7s  %s\n", row.call.bytes(),
+  std::printf("%12" PRIu64 " %12" PRIu64 " %11s %6s %10.2f %8.2f %8.2f %7s  %s\n", row.call.bytes(),
               row.call.count, TypeName(row.call.dtype), OpName(row.call.op), row.microseconds,
               row.algorithm_bandwidth, row.bus_bandwidth,
               row.wrong ? std::to_string(*row.wrong).c_str() : "N/A", RouteName(row.route).c_str());
@@ -87,6 +87,7 @@ int Sweep(Rank& rank, const PerfOptions& options) {
   uint64_t wrong = 0;
   for (const allfold_dtype dtype : options.dtypes) {
     for (const allfold_op op : options.ops) {
+      if (!Reduces(op, dtype)) continue;
       for (const uint64_t count : Counts(options.sizes, dtype)) {
         const Case call{rank.comm(), dtype, op, count};
         const Measurement result = meter.Measure(call);

@@ -79,9 +79,12 @@ TEST(Reference, AcceptsAnyOrderOnlyWhenAsked) {
 TEST(Reference, RejectsOneRanksInputAsTheResult) {
   for (const allfold_dtype dtype : ParseTypes("all")) {
     for (const allfold_op op : ParseOps("all")) {
+      if (!Reduces(op, dtype)) continue;
+      const uint64_t least = dtype == ALLFOLD_DTYPE_BOOL ? 15 : 45;
       for (const bool any_order : {false, true}) {
         const Pattern pattern = MakePattern({dtype, op, 3, any_order, 2}, 1, 100);
-        EXPECT_GT(CountWrong(pattern, pattern.input), 45) << TypeName(dtype) << " " << OpName(op);
+        EXPECT_GT(CountWrong(pattern, pattern.input), least)
+            << TypeName(dtype) << " " << OpName(op);
       }
     }
   }
