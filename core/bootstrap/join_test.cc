@@ -4,6 +4,7 @@
 #include "core/bootstrap/descriptor.h"
 #include "core/bootstrap/expectations.h"
 #include "core/bootstrap/handshake.h"
+#include "core/bootstrap/membership.h"
 #include "core/bootstrap/resolver.h"
 #include "core/bootstrap/unique_id.h"
 
@@ -113,6 +114,24 @@ TEST_P(JoinTest, AnInterruptEndsTheJoin) {
     ExpectError(kAborted, rank, "interrupted", [&] {
       JoinById(id, rank, 2, {&health, kPatience, [polls = 0]() mutable { return ++polls > 3; }});
     });
+  }
+}
+
+TEST(WelcomeTest, ARankThatReadsItLateLearnsWhyRankZeroHasGone) {
+  for (const bool explained : {true, false}) {
+    const Endpoint place = Endpoint::Abstract(RandomBytes(16));
+    int error = 0;
+    const Socket listener = Socket::Listen(place, error);
+    Link link(place);
+    {
+      Link host(listener.Accept(error));
+      host.Send({Kind::kWelcome, {0}, {"", "", "", ""}});
+      host.Send(explained ? FailureMessage({kAborted, "enough", 2}) : Message{Kind::kGoodbye});
+    }
+    link.Pump();
+    const Message welcome = link.Next().value_or(Message());
+    ExpectError(explained ? kAborted : kPeerLost, explained ? 2 : 0, explained ? "enough" : "lost",
+                [&] { Enter(1, 3, welcome, link, {}); });
   }
 }
 

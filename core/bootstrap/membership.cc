@@ -52,12 +52,19 @@ Membership Welcome(std::vector<Guest> guests, const Endpoint& listener,
   return made;
 }
 
-Membership Enter(int rank, int size, const Message& welcome, Link link,
+Membership Enter(int rank, int size, const Message& welcome, Link& link,
                  const Credentials& credentials) {
   if (welcome.kind != Kind::kWelcome || welcome.parts.size() != 4) throw MalformedError(0);
   const Endpoint local = link.socket().local();
   const Endpoint way = link.socket().peer();
-  if (way.size() == 0) throw LostError(0);
+  if (way.size() == 0) {
+    // Rank 0 has already closed the link, perhaps because of another rank.
+    link.Pump();
+    while (const std::optional<Message> last = link.Next()) {
+      if (last->kind == Kind::kFailure) throw FailureOf(*last);
+    }
+    throw LostError(0);
+  }
   Bearings bearings{.home = local, .way = way, .beside_host = true};
   if (local.is_tcp()) {
     bearings.translated =

@@ -30,8 +30,8 @@ struct Guest {
 Membership Welcome(std::vector<Guest> guests, const Endpoint& listener,
                    const Credentials& credentials);
 
-// The others' side.
-Membership Enter(int rank, int size, const Message& welcome, Link link,
+// The others' side. It takes the link unless it throws.
+Membership Enter(int rank, int size, const Message& welcome, Link& link,
                  const Credentials& credentials);
 
 }  // namespace allfold::bootstrap

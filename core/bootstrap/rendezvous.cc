@@ -170,8 +170,8 @@ class Visitor {
                    (deadline_ - stopwatch_.Elapsed()).count(), options_.timeout.count()}});
       const Message answer = Await();
       if (answer.kind == Kind::kFailure) throw FailureOf(answer);
-      return Enter(meeting_.rank, static_cast<int>(meeting_.members.size()), answer,
-                   std::move(link_), meeting_.credentials);
+      return Enter(meeting_.rank, static_cast<int>(meeting_.members.size()), answer, link_,
+                   meeting_.credentials);
     } catch (const Error& error) {
       link_.Send(FailureMessage(error));
       CloseAll({&link_, 1});
