@@ -26,7 +26,7 @@
 #include <stdint.h>
 
 /** The version of this header, as major * 10000 + minor * 100 + patch. */
-#define ALLFOLD_VERSION 10000
+#define ALLFOLD_VERSION 10100
 
 /** The size of a unique ID in bytes. */
 #define ALLFOLD_UNIQUE_ID_SIZE 128

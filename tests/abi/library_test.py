@@ -39,6 +39,12 @@ def test_exports_are_the_headers_functions_with_versions() -> None:
     assert not exported & declared
 
 
+def test_no_function_slips_into_the_first_version() -> None:
+    # Its wildcard takes any function that allfold.map does not list, and then the dynamic linker
+    # would start a program that needs that function on a library that lacks it.
+    assert run("nm", "-D", "--defined-only", LIBRARY).count("@@ALLFOLD_1.0\n") == 68
+
+
 def test_needs_only_the_c_library() -> None:
     needed = dynamic_entries("NEEDED")
     assert any("[libc.so.6]" in entry for entry in needed)

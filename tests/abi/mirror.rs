@@ -8,7 +8,7 @@ use std::os::raw::{c_char, c_void};
 type size_t = usize;
 type uintptr_t = usize;
 
-pub const ALLFOLD_VERSION: u32 = 10000;
+pub const ALLFOLD_VERSION: u32 = 10100;
 pub const ALLFOLD_UNIQUE_ID_SIZE: usize = 128;
 pub const ALLFOLD_DEVICE_CPU: i32 = -1;
 pub const ALLFOLD_DEVICE_AUTO: i32 = -2;

@@ -23,7 +23,7 @@ BREAKS = {
     "callback": ("_callback)(void *context);", "_callback)(void *context, int32_t rank);"),
     "struct size": ("const char *reason;", "const char *reason; uint64_t bytes;"),
     "constant": ("ALLFOLD_DEVICE_AUTO -2", "ALLFOLD_DEVICE_AUTO -3"),
-    "symbol version": ("ALLFOLD_1.0", "ALLFOLD_1.1"),
+    "symbol version": ("ALLFOLD_1.0", "ALLFOLD_2.0"),
 }
 ADDITIONS = {
     "function": ("uint32_t allfold_version", "void allfold_new(void);\nuint32_t allfold_version"),

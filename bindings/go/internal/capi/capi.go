@@ -253,7 +253,7 @@ func Swig_malloc(arg1 int) (_swig_ret uintptr) {
 	return swig_r
 }
 
-const ALLFOLD_VERSION int = 10000
+const ALLFOLD_VERSION int = 10100
 const ALLFOLD_UNIQUE_ID_SIZE int = 128
 const ALLFOLD_DEVICE_CPU int = -1
 const ALLFOLD_DEVICE_AUTO int = -2
