@@ -1,6 +1,7 @@
 """./dev test: builds everything, runs every test, and counts the cases."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,9 @@ def cases_of(events: Iterable[dict[str, Any]]) -> list[Case]:
 def main() -> int:
     flags, patterns = bazel.split_arguments(sys.argv[1:])
     sanitized = bazel.tagged(["asan", "tsan"], patterns)
+    # Tests of timeouts mostly sleep, so one job more than there are cores keeps them all busy.
+    jobs = len(os.sched_getaffinity(0)) + 1
+    flags = [f"--jobs={jobs}", f"--local_resources=cpu={jobs}", *flags]
     with tempfile.NamedTemporaryFile("r") as log:
         command = ["bazel", "test", "--keep_going", f"--build_event_json_file={log.name}", *flags]
         status = subprocess.call([*command, "--", *patterns, *sanitized], cwd=ROOT)
