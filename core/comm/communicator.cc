@@ -48,7 +48,8 @@ Communicator::Turn Communicator::AwaitTurn(bool after_failure) {
   lifecycle_.CheckProcess();
   Turn turn(mutex_, std::try_to_lock);
   const auto& interrupted = lifecycle_.settings().interrupted;
-  while (!turn && !turn.try_lock_for(kInterruptPeriod)) {
+  // By the system's clock, since g++ 12's ThreadSanitizer does not see a lock taken by any other.
+  while (!turn && !turn.try_lock_until(std::chrono::system_clock::now() + kInterruptPeriod)) {
     if (!after_failure) lifecycle_.health().Check();
     if (!interrupted || !interrupted()) continue;
     // The peers will make this call, and this rank never will.
@@ -150,7 +151,8 @@ void Communicator::Run(Call call) {
     lifecycle_.backends().Of(route.backend).Run(call, route.algorithm);
   } else {
     RunOnGpu(call, route, extents);
-    lifecycle_.channel().CountCall();  // Afterwards, since a call that CUDA refused was never made.
+    // Afterwards, since a call that CUDA refused was never made. NCCL's back end counts its own.
+    if (route.backend == BackendKind::kCuda) lifecycle_.channel().CountCall();
   }
   Counter& counter =
       counters_[static_cast<size_t>(route.backend)][static_cast<size_t>(route.algorithm)];

@@ -14,6 +14,7 @@ inline constexpr int kMinVersion = 21900;  // major * 10000 + minor * 100 + patc
 
 using Result = int;
 inline constexpr Result kSuccess = 0;
+inline constexpr Result kRemoteError = 6;
 inline constexpr Result kInProgress = 7;
 
 struct OpaqueComm;

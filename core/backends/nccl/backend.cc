@@ -96,10 +96,13 @@ class NcclBackend final : public Backend {
   }
 
   void Run(const Call& call, Algorithm algorithm) override {
-    std::function<void()> check;
-    if (context_.settings.nccl_check_calls) check = [this, &call] { Compare(Sign(call.shape)); };
+    const auto announce = [this, &call] {
+      // NCCL may wait for a connection to a peer, whose goodbye must then release this call.
+      context_.channel.CountCall();
+      if (context_.settings.nccl_check_calls) Compare(Sign(call.shape));
+    };
     try {
-      session_->Run(call, algorithm, check);
+      session_->Run(call, algorithm, announce);
     } catch (const Error&) {
       context_.health.Check();
       throw;

@@ -255,11 +255,29 @@ TEST_F(NcclBackend, ReportsNcclsOwnTextAndReleasesThePeer) {
       if (where == "async" && test.rank == 0) {
         EXPECT_TRUE(Eventually([&] { return test.health.failed(); }));
       } else {
-        rank.ExpectFailure(ErrorCode::kNccl, 1, "a remote error; NCCL says: the cable is cut");
+        rank.ExpectFailure(ErrorCode::kNccl, kNoRank,
+                           "on rank 1: a remote error; NCCL says: the cable is cut");
       }
     });
     SetFault(where.c_str(), -1);
   }
+}
+
+TEST_F(NcclBackend, NamesARankThatLeftWhenNcclRefusesTheNextCall) {
+  std::latch left(1);
+  RunTestRanks(2, [&](TestRank& test) {
+    Rank rank(test);
+    rank.backend->Start();
+    test.channel->Barrier("started");
+    if (test.rank == 0) {
+      rank.backend.reset();
+      test.channel.reset();
+      return left.count_down();
+    }
+    left.wait();
+    SetFault("reduce", 1);
+    rank.ExpectFailure(ErrorCode::kPeerLost, 0, "rank 0");
+  });
 }
 
 TEST_F(NcclBackend, GivesUpAStuckStart) {

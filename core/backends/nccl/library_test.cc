@@ -107,6 +107,7 @@ static_assert(kMatches<decltype(ncclRecv), decltype(Api::recv)>);
 static_assert(!kMatches<decltype(ncclSend), decltype(Api::recv)>);
 static_assert(sizeof(ncclUniqueId) == sizeof(UniqueId));
 static_assert(ncclSuccess == kSuccess && ncclInProgress == kInProgress);
+static_assert(ncclRemoteError == kRemoteError);
 
 template <auto... kValues>
 constexpr bool CountUp() {

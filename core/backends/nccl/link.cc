@@ -22,7 +22,7 @@ Error NcclError(const Api& api, Result result, int rank, const char* function) {
           std::string(function) + " failed on rank " + std::to_string(rank) + ": " +
               api.get_error_string(result) +
               (detail != nullptr && *detail != '\0' ? std::string("; NCCL says: ") + detail : ""),
-          rank};
+          result == kRemoteError ? kNoRank : rank};
 }
 
 Link::Link(const Library& library, int rank, int size)

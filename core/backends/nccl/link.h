@@ -17,7 +17,7 @@
 
 namespace allfold::nccl {
 
-// A kNccl error with NCCL's own text.
+// A kNccl error with NCCL's own text. It names `rank`, unless NCCL puts the cause elsewhere.
 Error NcclError(const Api& api, Result result, int rank, const char* function);
 
 // What one rank sends to a peer and receives from it. Either may be empty.

@@ -62,11 +62,11 @@ Session::Session(const BackendContext& context, const Library& library)
   subscription_.emplace(context.health, [this](const Error&) { Fail(); });
 }
 
-void Session::Run(const Call& call, Algorithm algorithm, const std::function<void()>& check) {
+void Session::Run(const Call& call, Algorithm algorithm, const std::function<void()>& announce) {
   tracker_->Begin(call);
   if (call.captured) ++host_steps_;
   try {
-    if (check) check();
+    if (announce) announce();
     Enqueue(link_, scratch_, call, algorithm);
     device::Check(tracker_->End(call, link_.size()), "launching a collective");
   } catch (const Error& error) {

@@ -43,8 +43,8 @@ class Session {
 
   uintptr_t stream() const { return reinterpret_cast<uintptr_t>(stream_.get()); }
 
-  // Enqueues a call, unless `check` throws. Any error after the call has begun fails Health.
-  void Run(const Call& call, Algorithm algorithm, const std::function<void()>& check);
+  // Enqueues a call, unless `announce` throws. Any error after the call has begun fails Health.
+  void Run(const Call& call, Algorithm algorithm, const std::function<void()>& announce);
   Tracker& tracker() { return *tracker_; }
 
   // Ends all use of the context. Afterwards only closed() may be called.

@@ -16,14 +16,13 @@
 #include "core/backends/nccl/api.h"
 #include "kernels/types.h"
 
+using allfold::nccl::kRemoteError;
 using allfold::nccl::kSuccess;
 using allfold::nccl::Result;
 using allfold::nccl::Stream;
 using allfold::nccl::UniqueId;
 
 namespace {
-
-constexpr Result kRemoteError = 6;
 
 struct Comm {
   std::string id;
