@@ -26,10 +26,16 @@ _LINKOPTS = ["-pthread"] + select({
     "//conditions:default": [],
 })
 
+# These folders have no loop over elements, and optimising doubles the time to instrument them.
+_COLD_FOLDERS = ("capi", "core", "tests/multirank")
+_COLD_COPTS = select({Label(":asan"): ["-O0"], "//conditions:default": []})
+
 def _with_flags(kwargs, links):
+    copts = _COPTS + _COLD_COPTS if native.package_name().startswith(_COLD_FOLDERS) else _COPTS
+
     # Hidden visibility rules out Bazel's habit of making a shared object of each library.
     return {"linkstatic": True} | kwargs | {
-        "copts": _COPTS + kwargs.get("copts", []),
+        "copts": copts + kwargs.get("copts", []),
         "cxxopts": ["-std=c++20", "-fvisibility-inlines-hidden"] + kwargs.get("cxxopts", []),
         "linkopts": (_LINKOPTS if links else []) + kwargs.get("linkopts", []),
     }

@@ -38,7 +38,7 @@ Setter Integer(auto& target, int min, int max = kMaxCount) {
       throw std::invalid_argument("'" + text + "' is not a whole number from " +
                                   std::to_string(min) + " to " + std::to_string(max));
     }
-    target = *value;
+    target = *value;  // NOLINT(bugprone-optional-value-conversion): some targets are plain.
   };
 }
 

@@ -1,4 +1,4 @@
-load("//bazel:cc.bzl", "allfold_cc_library", "allfold_cc_test")
+load("//bazel:cc.bzl", "UNOPTIMISED", "allfold_cc_library", "allfold_cc_test")
 
 package(default_visibility = ["//core:above_bootstrap"])
 
@@ -104,11 +104,7 @@ allfold_cc_test(
         "news_test.cc",
         "roll_call_test.cc",
     ],
-    # These tests mostly wait, and optimising them takes longer than running them.
-    copts = [
-        "-O0",
-        "-U_FORTIFY_SOURCE",
-    ],
+    copts = UNOPTIMISED,
     tags = ["sanitize"],
     deps = [
         ":bootstrap",

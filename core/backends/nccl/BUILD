@@ -1,4 +1,4 @@
-load("//bazel:cc.bzl", "allfold_cc_library", "allfold_cc_test")
+load("//bazel:cc.bzl", "UNOPTIMISED", "allfold_cc_library", "allfold_cc_test")
 load("//bazel:cuda.bzl", "cuda_library")
 
 allfold_cc_library(
@@ -59,6 +59,7 @@ allfold_cc_test(
     name = "library_test",
     size = "small",
     srcs = ["library_test.cc"],
+    copts = UNOPTIMISED,
     data = [
         "//core/backends/nccl/testing:libfake_nccl.so",
         "//core/backends/nccl/testing:libold_nccl.so",
@@ -80,6 +81,7 @@ allfold_cc_test(
         "//core/backends/nccl/testing:fake_cuda.cc",
         "//core/backends/nccl/testing:fake_cuda.h",
     ],
+    copts = UNOPTIMISED,
     data = ["//core/backends/nccl/testing:libfake_nccl.so"],
     # The fakes come first on the linker's command line, and so replace the real functions.
     linkopts = ["-Wl,--allow-multiple-definition"],
