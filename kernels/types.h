@@ -91,6 +91,7 @@ template <DTypeTrait kTrait>
 inline constexpr uint64_t kDTypesWith = [] {
   uint64_t numbers = 0;
   for (const DTypeRow& row : kDTypes) {
+    // NOLINTNEXTLINE(google-readability-casting): it takes the template argument for a cast.
     if ((row.traits & kTrait) != 0) numbers |= uint64_t{1} << static_cast<int>(row.dtype);
   }
   return numbers;
