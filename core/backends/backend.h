@@ -73,8 +73,8 @@ class Messenger {
 };
 
 // The communicator serialises all calls but those marked thread-safe, and makes its CUDA device
-// current for each, the destructor included. A back end is made stopped. Its destructor never
-// waits for a peer, and lets work that is already on a stream finish.
+// current for each, the destructor included. A back end is made stopped. Its destructor waits
+// for a peer for a second at most, and lets work that is already on a stream finish.
 class Backend {
  public:
   virtual ~Backend() = default;

@@ -188,6 +188,24 @@ TEST_P(ChannelTest, AnErrorInADescendantAlsoGivesTheFirstNumber) {
   });
 }
 
+TEST_P(ChannelTest, AGroupThatCannotBeFinishedHasItsParentsFailure) {
+  for (const Ranks& members : {Ranks{0, 1}, Ranks{1, 2}}) {
+    Run(3, [&](TestRank& self) {
+      if (self.rank == 2) {
+        self.channel->Barrier("starting a group");
+        self.health.Fail({kCuda, "no luck", 2});
+        return;
+      }
+      Health health;
+      ExpectError(kCuda, 2, "no luck",
+                  [&] { self.channel->Split(members, {&health, kPatience, {}}); });
+      if (self.rank < members[0]) return;
+      ExpectError(kCuda, members[1] == 2 ? 1 : kNoRank, "in the parent, no luck",
+                  [&] { health.Check(); });
+    });
+  }
+}
+
 TEST_P(ChannelTest, AFailureOutlivesItsChannel) {
   for (const int culprit : {0, 2}) {
     Run(4, [&](TestRank& self) {

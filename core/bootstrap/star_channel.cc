@@ -71,13 +71,16 @@ class StarChannel final : public Channel {
             options);
         Connect(*group, members);
       } catch (const Error& error) {
-        options_.health->Check();
-        throw Error(options_.health->Fail(Blame(rank_, error)));
+        Abandon(group.get(), members, options_.health->Fail(Blame(rank_, error)));
       }
     }
     // Keeps a rank from failing this channel while members still depend on it. It outlasts their
     // meeting, whose timeout names the rank at fault rather than one who waits for it.
-    star_->AllGather("finishing a group", {}, 2 * GraceFor(options_.timeout));
+    try {
+      star_->AllGather("finishing a group", {}, 2 * GraceFor(options_.timeout));
+    } catch (const Error& error) {
+      Abandon(group.get(), members, error);
+    }
     return group;
   }
 
@@ -141,6 +144,19 @@ class StarChannel final : public Channel {
                                                std::move(share.links), share.rank == 0, options);
     child->star_->Open(std::move(share.directory), std::move(share.gate));
     return child;
+  }
+
+  // Throws `cause`, which ended the making of a group. It becomes the group's failure too, since a
+  // member that has got further would otherwise blame this rank for leaving.
+  [[noreturn]] static void Abandon(const StarChannel* group, const std::vector<int>& members,
+                                   const Error& cause) {
+    if (group != nullptr) {
+      const auto culprit = std::ranges::find(members, cause.rank());
+      group->options_.health->Fail(
+          {cause.code(), std::string("in the parent, ") + cause.what(),
+           culprit == members.end() ? kNoRank : static_cast<int>(culprit - members.begin())});
+    }
+    throw Error(cause);
   }
 
   // Only the group's first rank knows who is missing, so the others are more patient.
