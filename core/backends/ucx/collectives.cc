@@ -8,6 +8,7 @@
 #include "core/backends/ucx/collectives.h"
 
 #include <algorithm>
+#include <exception>
 #include <optional>
 #include <span>
 
@@ -19,6 +20,28 @@ namespace {
 using Bytes = std::span<const std::byte>;
 
 constexpr Lane kLane = Lane::kRounds;
+
+template <typename Function>
+class ReaderOf final : public Reader {
+ public:
+  explicit ReaderOf(Function function) : function_(function) {}
+  bool Read(const Label& label, Bytes data) noexcept override {
+    try {
+      return function_(label, data);
+    } catch (...) {  // It must not pass through UCX.
+      error_ = std::current_exception();
+      return true;
+    }
+  }
+
+  void Check() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  Function function_;
+  std::exception_ptr error_;
+};
 
 }  // namespace
 
@@ -90,12 +113,11 @@ class Collectives::Runner {
   template <typename Consume>
   void Collect(size_t offset, const Consume& consume) {
     const auto expected = [&](int peer) { return Dealt(peer, rank_, offset); };
-    Await(offset == 0, expected);
     const size_t bytes = expected(traits_.from_root ? shape_.root : rank_);
-    if (bytes != 0) {
-      sources_[rank_] = shape_.Sends(rank_) ? input_ + Start(rank_, offset) : nullptr;
-      consume(host::Piece{sources_, offset, bytes});
-    }
+    sources_[rank_] = shape_.Sends(rank_) ? input_ + Start(rank_, offset) : nullptr;
+    Await(offset == 0, expected, [&] {
+      if (bytes != 0) consume(host::Piece{sources_, offset, bytes});
+    });
     Release(offset == 0, expected);
   }
 
@@ -125,13 +147,14 @@ class Collectives::Runner {
   void GatherShards(size_t offset) {
     if (!shape_.Receives(rank_)) return;
     const auto expected = [&](int peer) { return Gathers(rank_) ? Length(peer, offset) : 0; };
-    Await(false, expected);
-    for (int peer = 0; peer < size_; ++peer) {
-      if (peer == rank_) continue;
-      const size_t start = Start(peer, offset);
-      host::Copy(Gathers(rank_) ? sources_[peer] : input_ + start, Length(peer, offset),
-                 output_ + start);
-    }
+    Await(false, expected, [&] {
+      for (int peer = 0; peer < size_; ++peer) {
+        if (peer == rank_) continue;
+        const size_t start = Start(peer, offset);
+        host::Copy(Gathers(rank_) ? sources_[peer] : input_ + start, Length(peer, offset),
+                   output_ + start);
+      }
+    });
     Release(false, expected);
   }
 
@@ -147,19 +170,37 @@ class Collectives::Runner {
     });
   }
 
-  template <typename Expected>
-  void Await(bool first, const Expected& expected) {
+  // Calls `use` once `sources_` has all the peers' data. The last to come may be read in UCX's own
+  // buffer, which saves a copy.
+  template <typename Expected, typename Use>
+  void Await(bool first, const Expected& expected, const Use& use) {
     bool agreed = true;
-    waiter_.ForEachPeer([&](int peer) {
+    bool used = false;
+    const auto fits = [&](int peer, const Signature& signature, Algorithm algorithm, size_t bytes) {
+      return signature_.AgreesWith(signature) && algorithm == algorithm_ && bytes == expected(peer);
+    };
+    ReaderOf reader([&](const Label& label, Bytes data) {
+      const auto peer = static_cast<int>(label.source);
+      if (used || !agreed || !waiter_.LacksOnly(peer) ||
+          !fits(peer, label.signature, static_cast<Algorithm>(label.algorithm), data.size())) {
+        return false;
+      }
+      sources_[peer] = data.data();
+      use();
+      return used = true;
+    });
+    const auto attempt = [&](int peer) {
       if (!first && expected(peer) == 0) return true;
       const Parcel* const parcel = links_.Front(peer, kLane);
       if (parcel == nullptr) return false;
-      agreed = agreed && signature_.AgreesWith(parcel->signature) &&
-               parcel->algorithm == algorithm_ && parcel->bytes == expected(peer);
+      agreed = agreed && fits(peer, parcel->signature, parcel->algorithm, parcel->bytes);
       sources_[peer] = parcel->data();
       return true;
-    });
+    };
+    waiter_.ForEachPeer(attempt, &reader);
+    reader.Check();
     if (!agreed) FailMismatch();
+    if (!used) use();
   }
 
   template <typename Expected>

@@ -50,9 +50,9 @@ bool HasCoreForEach(const std::vector<Introduction>& ranks, const Identity& kern
 }
 
 void Store(const Signature& signature, Algorithm algorithm, std::span<const std::byte> data,
-           std::byte* place) {
+           std::byte* place, bool with_data = true) {
   new (place) Parcel{signature, static_cast<uint32_t>(data.size()), algorithm};
-  if (!data.empty()) std::memcpy(place + sizeof(Parcel), data.data(), data.size());
+  if (with_data && !data.empty()) std::memcpy(place + sizeof(Parcel), data.data(), data.size());
 }
 
 }  // namespace
@@ -207,7 +207,7 @@ void Links::Leave() noexcept {
   });
 }
 
-void Links::OnArrival(const Label& label, std::span<const std::byte> data) noexcept {
+void Links::OnArrival(const Label& label, std::span<const std::byte> data, Reader* reader) noexcept {
   if (label.key != key_ || label.source >= remotes_.size() || label.lane >= kLaneCount) return;
   const auto peer = static_cast<int>(label.source);
   const auto lane = static_cast<Lane>(label.lane);
@@ -217,7 +217,7 @@ void Links::OnArrival(const Label& label, std::span<const std::byte> data) noexc
   if (label.released > released) released = label.released;
   switch (label.kind) {
     case Label::Kind::kParcel:
-      Accept(label, data);
+      Accept(label, data, reader);
       break;
     case Label::Kind::kCredit:
       break;
@@ -236,7 +236,7 @@ void Links::OnArrival(const Label& label, std::span<const std::byte> data) noexc
   Wake(lane);
 }
 
-void Links::Accept(const Label& label, std::span<const std::byte> data) {
+void Links::Accept(const Label& label, std::span<const std::byte> data, Reader* reader) {
   const auto peer = static_cast<int>(label.source);
   const auto lane = static_cast<Lane>(label.lane);
   const Ring ring = inboxes_.RingOf(lane);
@@ -246,8 +246,10 @@ void Links::Accept(const Label& label, std::span<const std::byte> data) {
       label.position % ring.bytes() + ring.slot_bytes > ring.bytes()) {
     return OnBroken(peer, "a malformed message");
   }
+  const bool used = reader != nullptr && lane == Lane::kRounds &&
+                    label.position == StreamOf(peer, lane).read && reader->Read(label, data);
   Store(label.signature, static_cast<Algorithm>(label.algorithm), data,
-        inboxes_.At(rank_, peer, lane, label.position));
+        inboxes_.At(rank_, peer, lane, label.position), !used);
   ++remotes_[peer].parcels_arrived;
   std::map<uint64_t, uint64_t>& early = StreamOf(peer, lane).early;
   uint64_t next = ring.Next(label.position, data.size());

@@ -74,8 +74,10 @@ class Links final : private Network::Listener {
 
   // Whether a wait should Poll for a while before it sleeps. Thread-safe, as are the next five.
   bool ShouldSpin() const { return spin_ && !(network_ && network_->has_sleepers()); }
-  void Poll() {
-    if (spin_ && network_) network_->Poll();
+  // The lane of rounds' thread may give a `reader`, which is shown each parcel that comes to the
+  // front of that lane meanwhile. If it has done with the data, the parcel is stored without it.
+  void Poll(Reader* reader = nullptr) {
+    if (spin_ && network_) network_->Poll(reader);
   }
 
   // Sleep returns once something has happened on the lane since Arm, and perhaps sooner.
@@ -115,12 +117,12 @@ class Links final : private Network::Listener {
     Clock::time_point broken_at;  // Set before that.
   };
 
-  void OnArrival(const Label& label, std::span<const std::byte> data) noexcept override;
+  void OnArrival(const Label& label, std::span<const std::byte> data, Reader* reader) noexcept override;
   void OnSent(int peer, const Label& label, bool lost) noexcept override;
   void OnBroken(int peer, const char* reason) noexcept override;
 
   void Connect(bootstrap::Channel& channel, const Api& api);
-  void Accept(const Label& label, std::span<const std::byte> data);
+  void Accept(const Label& label, std::span<const std::byte> data, Reader* reader);
   Label LabelOf(Label::Kind kind, Lane lane) const;
   void WakeAll(int owner);
   template <typename Done>

@@ -64,7 +64,8 @@ Network::Network(const Api& api, int world_size, Listener& listener)
     }
     Label label;
     std::memcpy(&label, header, sizeof(label));
-    network.listener_.OnArrival(label, {static_cast<const std::byte*>(data), bytes});
+    network.listener_.OnArrival(label, {static_cast<const std::byte*>(data), bytes},
+ network.reader_);
     return kOk;
   };
   const HandlerParams handler = {.on_message = on_message, .argument = this};
@@ -146,13 +147,15 @@ void Network::Finish(Sending& sending, Status status) {
   sending.next_spare = std::exchange(spare_, &sending);
 }
 
-void Network::Poll() {
+void Network::Poll(Reader* reader) {
   if (has_sleepers()) return;
   polled_.store(true, std::memory_order_relaxed);
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock || halted_) return;
   StopWatching();
+  reader_ = reader;
   api_.worker_progress(worker_.get());
+  reader_ = nullptr;
 }
 
 void Network::Halt() noexcept {

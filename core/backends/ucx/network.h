@@ -37,6 +37,16 @@ struct Label {
   uint16_t algorithm = 0;
 };
 
+// A caller that is waiting for a message, and can use its data where UCX has put it.
+class Reader {
+ public:
+  // Returns whether it has done with the data, which may have any alignment.
+  virtual bool Read(const Label& label, std::span<const std::byte> data) noexcept = 0;
+
+ protected:
+  ~Reader() = default;
+};
+
 // Thread-safe, once it has begun. Messages may overtake each other.
 class Network {
  public:
@@ -45,7 +55,9 @@ class Network {
    public:
     virtual ~Listener() = default;
 
-    virtual void OnArrival(const Label& label, std::span<const std::byte> data) noexcept = 0;
+    // `reader` is that of the Poll that this runs in, or null.
+    virtual void OnArrival(const Label& label, std::span<const std::byte> data,
+                           Reader* reader) noexcept = 0;
     // Once for each Send: its data is no longer needed. If it is `lost`, OnBroken came first.
     virtual void OnSent(int peer, const Label& label, bool lost) noexcept = 0;
     virtual void OnBroken(int peer, const char* reason) noexcept = 0;  // `reason` is static.
@@ -64,7 +76,7 @@ class Network {
   void Send(int peer, const Label& label, std::span<const std::byte> data = {});
 
   // Does nothing while the thread is working for a sleeper.
-  void Poll();
+  void Poll(Reader* reader);
   bool has_sleepers() const { return sleepers_.load() != 0; }
 
   // Around a sleep that a message is to end.
@@ -114,6 +126,7 @@ class Network {
   int events_ = -1;  // The worker's descriptor.
 
   std::recursive_mutex mutex_;  // For the worker, and all the above.
+  Reader* reader_ = nullptr;
   bool watching_ = false;       // Whether the thread sleeps on `events_`.
   std::atomic<bool> halted_ = false;
   std::atomic<bool> polled_ = false;  // By a caller, since the thread last looked.

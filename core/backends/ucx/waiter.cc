@@ -55,13 +55,13 @@ Waiter::Waiter(const BackendContext& context, Links& links, Census& census,
   missing_.reserve(size_);
 }
 
-void Waiter::Await(const void* attempt, Trampoline call) {
+void Waiter::Await(Reader* reader, const void* attempt, Trampoline call) {
   const auto retry = [&] {
     return std::erase_if(missing_, [&](int peer) { return call(attempt, peer); }) != 0;
   };
   Clock::time_point now = Clock::now();
   for (Clock::time_point end = now + kSpinTime; links_.ShouldSpin() && now < end;) {
-    links_.Poll();
+    links_.Poll(reader);
     const bool moved = retry();
     if (missing_.empty()) return;
     messages::Pause();

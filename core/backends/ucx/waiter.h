@@ -52,9 +52,9 @@ class Waiter {
   Waiter(const BackendContext& context, Links& links, Census& census, messages::WaitTimes& waits);
 
   // Calls `attempt` for each peer until it has returned true for that peer. Fails Health and throws
-  // if that does not come about.
+  // if that does not come about. `reader` is for Links::Poll.
   template <typename Attempt>
-  void ForEachPeer(const Attempt& attempt) {
+  void ForEachPeer(const Attempt& attempt, Reader* reader = nullptr) {
     missing_.clear();
     // Each rank begins with another peer, so that no link has all the traffic at once.
     for (int step = 1; step < size_; ++step) {
@@ -62,17 +62,20 @@ class Waiter {
       if (!attempt(peer)) missing_.push_back(peer);
     }
     if (missing_.empty()) return;
-    Await(&attempt, [](const void* erased, int peer) {
+    Await(reader, &attempt, [](const void* erased, int peer) {
       return (*static_cast<const Attempt*>(erased))(peer);
     });
   }
+
+  // During that, whether every other peer's attempt has succeeded.
+  bool LacksOnly(int peer) const { return missing_.size() == 1 && missing_[0] == peer; }
 
   [[noreturn]] void Fail(const Error& error) const { throw Error(context_.health.Fail(error)); }
 
  private:
   using Trampoline = bool (*)(const void* attempt, int peer);
 
-  void Await(const void* attempt, Trampoline call);
+  void Await(Reader* reader, const void* attempt, Trampoline call);
   template <typename Retry>
   void Sleep(const Retry& retry);
   void Charge(std::chrono::nanoseconds time);
