@@ -207,7 +207,8 @@ void Links::Leave() noexcept {
   });
 }
 
-void Links::OnArrival(const Label& label, std::span<const std::byte> data, Reader* reader) noexcept {
+void Links::OnArrival(const Label& label, std::span<const std::byte> data,
+                      Reader* reader) noexcept {
   if (label.key != key_ || label.source >= remotes_.size() || label.lane >= kLaneCount) return;
   const auto peer = static_cast<int>(label.source);
   const auto lane = static_cast<Lane>(label.lane);

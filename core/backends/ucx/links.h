@@ -117,7 +117,8 @@ class Links final : private Network::Listener {
     Clock::time_point broken_at;  // Set before that.
   };
 
-  void OnArrival(const Label& label, std::span<const std::byte> data, Reader* reader) noexcept override;
+  void OnArrival(const Label& label, std::span<const std::byte> data,
+                 Reader* reader) noexcept override;
   void OnSent(int peer, const Label& label, bool lost) noexcept override;
   void OnBroken(int peer, const char* reason) noexcept override;
 

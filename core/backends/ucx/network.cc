@@ -65,7 +65,7 @@ Network::Network(const Api& api, int world_size, Listener& listener)
     Label label;
     std::memcpy(&label, header, sizeof(label));
     network.listener_.OnArrival(label, {static_cast<const std::byte*>(data), bytes},
- network.reader_);
+                                network.reader_);
     return kOk;
   };
   const HandlerParams handler = {.on_message = on_message, .argument = this};

@@ -127,7 +127,7 @@ class Network {
 
   std::recursive_mutex mutex_;  // For the worker, and all the above.
   Reader* reader_ = nullptr;
-  bool watching_ = false;       // Whether the thread sleeps on `events_`.
+  bool watching_ = false;  // Whether the thread sleeps on `events_`.
   std::atomic<bool> halted_ = false;
   std::atomic<bool> polled_ = false;  // By a caller, since the thread last looked.
   std::atomic<int> sleepers_ = 0;
