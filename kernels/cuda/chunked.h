@@ -61,6 +61,9 @@ class Chunked {
   // Nothing is polled here, so there are registers for more bytes in flight.
   using Deep = Batched<Case, Case::kWhole && kSlots == kMaxRanks ? 2 : Case::kBatch>;
   static constexpr int kBatch = Deep::kBatch;
+  struct ByWarp : Deep {
+    static constexpr uint32_t kWorkers = kWarpSize;
+  };
 
   ALLFOLD_DEVICE Chunked(const Args& args, Lane& lane) : args_(args), lane_(lane) {}
 
@@ -99,18 +102,7 @@ class Chunked {
   }
 
   ALLFOLD_DEVICE void Direct(const Shared& shared) const {
-    ALLFOLD_NO_UNROLL
-    for (uint32_t round = 0; round < args_.cut.rounds; ++round) {
-      const Shard shard = OwnShard(round);
-      Reduce(
-          shard, [&](int rank, uint32_t i) { return Of(shared.inputs[rank], shard).Get(i); },
-          [&](uint32_t i, Vec result) {
-            ALLFOLD_UNROLL
-            for (int distance = 0; distance < kSlots; ++distance) {
-              if (distance < lane_.world()) Of(shared.outputs[distance], shard).Set(i, result);
-            }
-          });
-    }
+    if (IsWorker()) ReduceDirectly(shared);
     // A peer that fails poisons its output. If that is its input too, a third rank may have read
     // it.
     const auto exposed = [&] {
@@ -121,6 +113,29 @@ class Chunked {
     if (!lane_.Barrier(number)) return;
     if (lane_.is_speaker() && lane_.world() > 2 && exposed()) lane_.AwaitFlag(number);
     if (BlockIndex() == 0 && ThreadIndex() == 0) Add(&args_.state->progress.direct_calls, 1);
+  }
+
+  // The warps take batches in turn, from one round into the next, so that all have as much to do.
+  ALLFOLD_DEVICE void ReduceDirectly(const Shared& shared) const {
+    constexpr uint32_t kSpan = kBatch * kWarpSize;
+    const uint32_t end = (args_.cut.piece + kSpan - 1) / kSpan * kSpan;
+    uint32_t index = WorkerIndex() / kWarpSize * kSpan + WorkerIndex() % kWarpSize;
+    ALLFOLD_NO_UNROLL
+    for (uint32_t round = 0; round < args_.cut.rounds; ++round, index -= end) {
+      const Shard shard = OwnShard(round);
+      ALLFOLD_NO_UNROLL
+      for (; index < end; index += kBatch * (ThreadCount() - kWarpSize)) {
+        ReduceBatch<ByWarp>(
+            shard, index,
+            [&](int rank, uint32_t i) { return Of(shared.inputs[rank], shard).Get(i); },
+            [&](uint32_t i, Vec result) {
+              ALLFOLD_UNROLL
+              for (int distance = 0; distance < kSlots; ++distance) {
+                if (distance < lane_.world()) Of(shared.outputs[distance], shard).Set(i, result);
+              }
+            });
+      }
+    }
   }
 
   ALLFOLD_DEVICE void Pushed() const {
@@ -154,16 +169,17 @@ class Chunked {
 
   ALLFOLD_DEVICE void ReduceStaged(uint32_t round) const {
     const Shard shard = OwnShard(round);
-    Reduce(
-        shard,
-        [&](int rank, uint32_t i) {
-          return rank == args_.rank ? Of(args_.input, shard).Get(i)
-                                    : Load(Staging(0, round, rank, i));
-        },
-        [&](uint32_t i, Vec result) {
-          Store(Staging(0, round, args_.rank, i), result);
-          Of(args_.output, shard).Set(i, result);
-        });
+    const auto get = [&](int rank, uint32_t i) {
+      return rank == args_.rank ? Of(args_.input, shard).Get(i) : Load(Staging(0, round, rank, i));
+    };
+    const auto set = [&](uint32_t i, Vec result) {
+      Store(Staging(0, round, args_.rank, i), result);
+      Of(args_.output, shard).Set(i, result);
+    };
+    ForEachBatch<Deep>(shard.vectors, [&](uint32_t index) {
+      ReduceBatch<Deep>(shard, index, get, set);
+      return true;
+    });
   }
 
   ALLFOLD_DEVICE void Gather(uint32_t round) const {
@@ -207,20 +223,17 @@ class Chunked {
     return Buffer(buffer, args_.bytes).From(shard.first);
   }
 
-  template <typename Get, typename Set>
-  ALLFOLD_DEVICE void Reduce(const Shard& shard, Get get, Set set) const {
-    ForEachBatch<Deep>(shard.vectors, [&](uint32_t index) {
-      Vec values[kBatch][kSlots] = {};
-      ForBatch<Deep>(index, shard.vectors, [&](int k, uint32_t i) {
-        ALLFOLD_UNROLL
-        for (int rank = 0; rank < kSlots; ++rank) {
-          if (rank < lane_.world()) values[k][rank] = get(rank, i);
-        }
-      });
-      ForBatch<Deep>(index, shard.vectors,
-                     [&](int k, uint32_t i) { set(i, Case::Reduce(values[k], args_)); });
-      return true;
+  template <typename Batch, typename Get, typename Set>
+  ALLFOLD_DEVICE void ReduceBatch(const Shard& shard, uint32_t index, Get get, Set set) const {
+    Vec values[kBatch][kSlots] = {};
+    ForBatch<Batch>(index, shard.vectors, [&](int k, uint32_t i) {
+      ALLFOLD_UNROLL
+      for (int rank = 0; rank < kSlots; ++rank) {
+        if (rank < lane_.world()) values[k][rank] = get(rank, i);
+      }
     });
+    ForBatch<Batch>(index, shard.vectors,
+                    [&](int k, uint32_t i) { set(i, Case::Reduce(values[k], args_)); });
   }
 
   // A vector of the place that `writer` has in a round's staging buffer, `distance` ranks on.

@@ -34,29 +34,41 @@ namespace allfold::gpu {
 // Thread 0 keeps the ticket, and thread d speaks to the peer d ranks on.
 class Lane {
  public:
-  // Returns once the input may be read. Loads issued before Enter overlap the ticket's latency.
+  // Returns once the input may be read. What is done before Enter overlaps the ticket's latency.
   ALLFOLD_DEVICE Lane(const Args& args, Shared& shared, int world)
-      : Lane(args, shared, world, [] {}) {}
+      : args_(args), shared_(*Pinned(&shared)), world_(world), left_(Pinned(&state().left)) {
+    TakeTicket();
+    AwaitTurn();
+  }
 
-  // `prepare` runs while the previous kernel may, so it reads nothing that a kernel writes.
+  // `prepare` runs once the ticket is taken, and while the previous kernel may still run, so it
+  // reads nothing that a kernel writes.
   template <typename Prepare>
   ALLFOLD_DEVICE Lane(const Args& args, Shared& shared, int world, Prepare prepare)
       : args_(args), shared_(shared), world_(world), left_(Pinned(&state().left)) {
-    if (ThreadIndex() == 0) {
-      const uint32_t ticket = FetchAdd(&state().ticket, kTicketStep);
-      FetchArguments();
-      shared_.ticket = ticket;
-    }
+    TakeTicket();
+    if (ThreadIndex() == 0) shared_.ticket = ticket_;
     prepare();
-    WaitForPreviousKernel();
+    AwaitTurn();
   }
 
   // Joins the block, and has the speakers swap headers while the workers go on.
   ALLFOLD_DEVICE void Enter() {
+    Greet();
+    AwaitGreetings();
+  }
+
+  // Enter in halves, between which the workers' code may stand, if it has no barrier.
+  ALLFOLD_DEVICE void Greet() {
+    Header* const headers = Pinned(is_speaker() ? &peers_control().headers[0][rank()] : nullptr);
     Join();
     if (!ok_ || !is_speaker()) return;
-    StoreRelaxed(&outgoing().signature, Tagged(args_.signature));
-    for (Watchdog watchdog; !EndsWait(LoadRelaxed(&incoming().signature), watchdog);) {
+    StoreRelaxed(&headers[parity() * kMaxRanks].signature, Tagged(args_.signature), hint());
+  }
+  ALLFOLD_DEVICE void AwaitGreetings() {
+    if (!ok_ || !is_speaker()) return;
+    const Vec* const signature = Pinned(&incoming().signature);
+    for (Watchdog watchdog; !EndsWait(LoadRelaxed(signature, hint()), watchdog);) {
     }
   }
 
@@ -82,9 +94,8 @@ class Lane {
   }
 
   ALLFOLD_DEVICE bool ok() const { return ok_; }
-  ALLFOLD_DEVICE bool is_barred() const {
-    return (shared_.failed | (shared_.ticket & kTicketClosed)) != 0;
-  }
+  ALLFOLD_DEVICE bool is_barred() const { return (failed_ | (ticket_ & kTicketClosed)) != 0; }
+  ALLFOLD_DEVICE CacheHint hint() const { return args_.cache_hint; }
   ALLFOLD_DEVICE int world() const { return world_; }
   ALLFOLD_DEVICE int rank() const { return args_.rank; }
   ALLFOLD_DEVICE uint32_t parity() const { return ticket_ / kTicketStep % 2; }
@@ -96,11 +107,13 @@ class Lane {
     return other < world_ ? other : other - world_;
   }
 
+  ALLFOLD_DEVICE char* Workspace(int distance) const { return args_.workspaces[distance]; }
+
   // A place in this lane of that rank's workspace.
   template <typename T>
   ALLFOLD_DEVICE T* At(int distance, uint32_t offset) const {
     const uint32_t place = BlockIndex() * args_.layout.lane_bytes + offset;
-    return reinterpret_cast<T*>(args_.workspaces[distance] + place);
+    return reinterpret_cast<T*>(Workspace(distance) + place);
   }
 
   // Whether the whole block is still well.
@@ -158,11 +171,22 @@ class Lane {
       Sync();
     }
     if (ThreadIndex() != 0) return;
-    if (!closed()) Add(left_, kTicketStep);
+    if (!closed()) Add(left_, kTicketStep, hint());
     if (args_.eager) IncrementRelease(&progress().eager_blocks);
   }
 
  private:
+  ALLFOLD_DEVICE void TakeTicket() {
+    if (ThreadIndex() != 0) return;
+    ticket_ = FetchAdd(&state().ticket, kTicketStep);
+    FetchArguments();
+  }
+
+  ALLFOLD_DEVICE void AwaitTurn() {
+    WaitForPreviousKernel();
+    if (ThreadIndex() == 0) failed_ = LoadRelaxed(&progress().failed, hint());
+  }
+
   // Brings each line of the arguments into the cache, while the previous kernel still runs.
   ALLFOLD_DEVICE void FetchArguments() const {
     constexpr size_t kLineWords = 64 / sizeof(uint32_t);
@@ -197,14 +221,17 @@ class Lane {
   }
 
   ALLFOLD_DEVICE void Join() {
-    // Not before the dependency wait: at most two kernels of a stream are then resident, and ranks
-    // that share a GPU cannot crowd each other out.
-    if (ThreadIndex() == 0) AllowNextKernel();
-    // A worker reads this beside its input, and not the thread that is waiting for the ticket.
-    if (WorkerIndex() == 0) shared_.failed = LoadRelaxed(&progress().failed);
+    if (ThreadIndex() == 0) {
+      shared_.ticket = ticket_;
+      // Not before the dependency wait: at most two kernels of a stream are then resident, and
+      // ranks that share a GPU cannot crowd each other out.
+      AllowNextKernel();
+      shared_.failed = failed_;
+    }
     Sync();
     AllowNextKernel();
     ticket_ = shared_.ticket;
+    failed_ = shared_.failed;
     ok_ = !is_barred();
   }
 
@@ -248,7 +275,8 @@ class Lane {
   Shared& shared_;
   int world_;
   uint32_t* left_;
-  uint32_t ticket_ = 0;
+  uint32_t ticket_ = 0;  // Until Join, only thread 0 has these two.
+  uint32_t failed_ = 0;
   bool ok_ = true;
 };
 

@@ -179,6 +179,10 @@ struct Cut {
 inline constexpr int kTickShift = 20;
 inline constexpr uint32_t kMaxTimeoutTicks = uint32_t{1} << 30;
 
+// What the L2 cache is to do with the lines that an access touches: the numbers of
+// cuda::access_property's global and persisting. Making one in a kernel takes a dozen instructions.
+enum class CacheHint : uint64_t { kNormal = 0x10f0000000000000, kEvictLast = 0x14f0000000000000 };
+
 // The argument of every collective kernel.
 struct Args {
   // The communicator.
@@ -195,6 +199,7 @@ struct Args {
   const char* input;
   char* output;
   uint64_t bytes;  // Of the whole message, or of one rank's part of it where it has parts.
+  CacheHint cache_hint = CacheHint::kNormal;  // For mailboxes, headers and the lane's state.
   Cut cut;
   DType dtype;
   ReduceOp op;

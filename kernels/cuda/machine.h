@@ -50,7 +50,8 @@ ALLFOLD_PRIMITIVE void WaitForCluster();
 ALLFOLD_PRIMITIVE void SendInCluster(uint32_t block, float* place, float value, uint64_t* arrivals);
 ALLFOLD_PRIMITIVE void ReceiveFromCluster(uint64_t* arrivals);
 
-// The same pointer, held in registers. The compiler would otherwise work it out again at each use.
+// The same value, held in registers. The compiler would otherwise work it out again at each use.
+ALLFOLD_PRIMITIVE uint32_t Pinned(uint32_t value);
 ALLFOLD_PRIMITIVE void* Pin(void* address);
 template <typename T>
 ALLFOLD_DEVICE T* Pinned(T* address) {
@@ -73,9 +74,14 @@ ALLFOLD_PRIMITIVE void StoreRelaxed(uint8_t* address, uint8_t value);
 ALLFOLD_PRIMITIVE void StoreRelease(uint64_t* address, uint64_t value);
 ALLFOLD_PRIMITIVE void Fence();
 
+ALLFOLD_PRIMITIVE Vec LoadRelaxed(const Vec* address, CacheHint hint);
+ALLFOLD_PRIMITIVE uint32_t LoadRelaxed(const uint32_t* address, CacheHint hint);
+ALLFOLD_PRIMITIVE void StoreRelaxed(Vec* address, Vec value, CacheHint hint);
+
 // Atomics on this GPU's own memory. A Fetch returns the old value.
 ALLFOLD_PRIMITIVE uint32_t FetchAdd(uint32_t* address, uint32_t value);
 ALLFOLD_PRIMITIVE void Add(uint32_t* address, uint32_t value);
+ALLFOLD_PRIMITIVE void Add(uint32_t* address, uint32_t value, CacheHint hint);
 ALLFOLD_PRIMITIVE void Add(uint64_t* address, uint64_t value);
 ALLFOLD_PRIMITIVE uint32_t FetchOr(uint32_t* address, uint32_t value);
 ALLFOLD_PRIMITIVE void IncrementRelease(uint32_t* address);

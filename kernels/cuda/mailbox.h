@@ -28,16 +28,21 @@ class Mailbox {
   static constexpr int kBatch = Case::kBatch;
 
   ALLFOLD_DEVICE Mailbox(const Args& args, Lane& lane, bool every_bit)
-      : layout_(args.layout), lane_(lane), every_bit_(every_bit) {}
+      : layout_(args.layout),
+        lane_(lane),
+        every_bit_(every_bit),
+        inbox_(Pinned(BlockIndex() * layout_.lane_bytes + kMailboxOffset +
+                      Place(WorkerIndex()) * kVecBytes)),
+        outbox_(Pinned(inbox_ + lane.rank() * kWarpSize * kVecBytes)) {}
 
   // To the rank `distance` on.
   ALLFOLD_DEVICE void Send(int distance, uint32_t index, Vec value) const {
-    const uint32_t position = Position(index) + lane_.rank() * kWarpSize;
     const Vec sent = {Escaped(value.lo), Escaped(value.hi)};
-    StoreRelaxed(VectorAt(distance, position), sent);
+    StoreRelaxed(VectorAt(distance, outbox_, index), sent, lane_.hint());
     if (HasEscape(sent)) {
       const int changed = (sent.lo != value.lo ? 1 : 0) | (sent.hi != value.hi ? 2 : 0);
-      StoreRelaxed(EscapeAt(distance, position), static_cast<uint8_t>(changed));
+      StoreRelaxed(EscapeAt(distance, Position(index) + lane_.rank() * kWarpSize),
+                   static_cast<uint8_t>(changed));
     }
   }
 
@@ -53,7 +58,7 @@ class Mailbox {
   template <typename Wanted>
   ALLFOLD_DEVICE bool Receive(uint32_t index, Wanted wanted, Vec (&values)[kBatch][kSlots]) {
     const uint32_t position = Position(index);
-    Vec* const inbox = Pinned(VectorAt(0, position));
+    Vec* const inbox = Pinned(VectorAt(0, inbox_, index));
     const auto for_each = [&](auto action) {
       ALLFOLD_UNROLL
       for (int k = 0; k < kBatch; ++k) {
@@ -73,14 +78,15 @@ class Mailbox {
     };
 
     for (Watchdog watchdog;;) {
-      for_each([&](Vec& value, int, uint32_t at) { value = LoadRelaxed(inbox + at); });
+      for_each(
+          [&](Vec& value, int, uint32_t at) { value = LoadRelaxed(inbox + at, lane_.hint()); });
       uint32_t top = 0;
       for_each([&](Vec value, int, uint32_t) { top = Max(top, Top(value)); });
       if (top != kEmptyTop) break;
       if (!lane_.KeepWaitingFor(watchdog, missing)) return false;
     }
     for_each([&](Vec& value, int peer, uint32_t at) {
-      StoreRelaxed(inbox + at, {kEmpty, kEmpty});
+      StoreRelaxed(inbox + at, {kEmpty, kEmpty}, lane_.hint());
       if (HasEscape(value)) Unescape(peer, position + at, value);
     });
     return !every_bit_ || lane_.ok();
@@ -90,6 +96,7 @@ class Mailbox {
   static constexpr uint32_t kEmptyTop = kEmpty >> 32;
   static constexpr uint32_t kEscapedTop = kEmptyTop - 1;
   static constexpr uint8_t kEmptyByte = 0xff;
+  static constexpr uint32_t kVecBytes = sizeof(Vec);
 
   static ALLFOLD_DEVICE uint32_t Max(uint32_t a, uint32_t b) { return a < b ? b : a; }
   static ALLFOLD_DEVICE uint32_t Top(Vec value) { return Max(value.lo >> 32, value.hi >> 32); }
@@ -113,12 +120,15 @@ class Mailbox {
 
   // Of rank 0's vector. The senders' are interleaved, so they are at fixed offsets from it.
   ALLFOLD_DEVICE uint32_t Position(uint32_t index) const {
-    const uint32_t lane_of_warp = index % kWarpSize;
-    return (lane_.parity() * layout_.slot_vectors + index - lane_of_warp) * lane_.world() +
-           lane_of_warp;
+    return lane_.parity() * layout_.slot_vectors * lane_.world() + Place(index);
   }
-  ALLFOLD_DEVICE Vec* VectorAt(int distance, uint32_t position) const {
-    return lane_.At<Vec>(distance, kMailboxOffset + position * uint32_t{sizeof(Vec)});
+  ALLFOLD_DEVICE uint32_t Place(uint32_t index) const {
+    return (index - index % kWarpSize) * lane_.world() + index % kWarpSize;
+  }
+  // For the worker's own index, little is left to work out once the parity is known.
+  ALLFOLD_DEVICE Vec* VectorAt(int distance, uint32_t box, uint32_t index) const {
+    const uint32_t further = (Position(index) - Place(WorkerIndex())) * kVecBytes;
+    return reinterpret_cast<Vec*>(lane_.Workspace(distance) + (box + further));
   }
   ALLFOLD_DEVICE uint8_t* EscapeAt(int distance, uint32_t position) const {
     return lane_.At<uint8_t>(distance, layout_.escapes_offset + position);
@@ -127,6 +137,9 @@ class Mailbox {
   const Layout& layout_;
   Lane& lane_;
   bool every_bit_;
+  // Where in a workspace rank 0's vector and this rank's are, for the worker's index and parity 0.
+  uint32_t inbox_;
+  uint32_t outbox_;
 };
 
 }  // namespace allfold::gpu

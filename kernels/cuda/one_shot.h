@@ -23,11 +23,12 @@ struct OneShot {
     Lane lane(args, shared, Case::World(args));
     Mailbox<Case> mailbox(args, lane, Case::NeedsEveryBit(args));
     Push<Case> push(args, mailbox, input, tile.vectors);
-    lane.Enter();
+    lane.Greet();
     if (lane.ok()) {
       push.SendToAll();
       push.ReduceAll([&](int, uint32_t at, Vec result) { output.Set(at, result); });
     }
+    lane.AwaitGreetings();
     lane.Leave([&] { PoisonTiles<Case::kWhole>(args, 1); });
   }
 };

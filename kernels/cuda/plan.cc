@@ -14,6 +14,10 @@ constexpr uint64_t kMaxLocalBlocks = 4096;
 // A block's path to memory is narrow, so even a small message is spread over several.
 constexpr uint64_t kMinPiece = 64;
 
+// Between two calls a model streams its weights through the cache, and a small call is mostly
+// latency. Its mailboxes take a few MiB of the cache at most.
+constexpr uint64_t kMostKeptBytes = uint64_t{256} << 10;
+
 constexpr uint64_t kFencedBlockBytes = uint64_t{64} << 10;
 constexpr uint64_t kMinFencedBlocks = 12;
 
@@ -125,6 +129,7 @@ uint64_t Capacity(Kernel kernel, const Layout& layout, int world) {
 Plan MakePlan(Kernel kernel, Args& args) {
   const Layout& layout = args.layout;
   args.parts = 1;
+  args.cache_hint = args.bytes <= kMostKeptBytes ? CacheHint::kEvictLast : CacheHint::kNormal;
   switch (kernel) {
     case Kernel::kTwoShot:
       args.cut = Spread(args, args.world, layout.slot_vectors / 2, layout.lanes);

@@ -88,6 +88,11 @@ ALLFOLD_PRIMITIVE void SendInCluster(uint32_t, float*, float, uint64_t*) {}
 ALLFOLD_PRIMITIVE void ReceiveFromCluster(uint64_t*) {}
 #endif
 
+ALLFOLD_PRIMITIVE uint32_t Pinned(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 ALLFOLD_PRIMITIVE void* Pin(void* address) {
   asm volatile("" : "+l"(address));
   return address;
@@ -159,6 +164,30 @@ ALLFOLD_PRIMITIVE void StoreRelease(uint64_t* address, uint64_t value) {
 
 ALLFOLD_PRIMITIVE void Fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
+ALLFOLD_PRIMITIVE Vec LoadRelaxed(const Vec* address, CacheHint hint) {
+  Vec value;
+  asm volatile("ld.relaxed.sys.global.L2::cache_hint.v2.u64 {%0, %1}, [%2], %3;"
+               : "=l"(value.lo), "=l"(value.hi)
+               : "l"(address), "l"(static_cast<uint64_t>(hint))
+               : "memory");
+  return value;
+}
+
+ALLFOLD_PRIMITIVE uint32_t LoadRelaxed(const uint32_t* address, CacheHint hint) {
+  uint32_t value;
+  asm volatile("ld.relaxed.sys.global.L2::cache_hint.u32 %0, [%1], %2;"
+               : "=r"(value)
+               : "l"(address), "l"(static_cast<uint64_t>(hint))
+               : "memory");
+  return value;
+}
+
+ALLFOLD_PRIMITIVE void StoreRelaxed(Vec* address, Vec value, CacheHint hint) {
+  asm volatile("st.relaxed.sys.global.L2::cache_hint.v2.u64 [%0], {%1, %2}, %3;" ::"l"(address),
+               "l"(value.lo), "l"(value.hi), "l"(static_cast<uint64_t>(hint))
+               : "memory");
+}
+
 ALLFOLD_PRIMITIVE uint32_t FetchAdd(uint32_t* address, uint32_t value) {
   uint32_t old;
   asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], %2;"
@@ -170,6 +199,12 @@ ALLFOLD_PRIMITIVE uint32_t FetchAdd(uint32_t* address, uint32_t value) {
 
 ALLFOLD_PRIMITIVE void Add(uint32_t* address, uint32_t value) {
   asm volatile("red.relaxed.gpu.global.add.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
+ALLFOLD_PRIMITIVE void Add(uint32_t* address, uint32_t value, CacheHint hint) {
+  asm volatile("red.relaxed.gpu.global.add.L2::cache_hint.u32 [%0], %1, %2;" ::"l"(address),
+               "r"(value), "l"(static_cast<uint64_t>(hint))
+               : "memory");
 }
 
 ALLFOLD_PRIMITIVE void Add(uint64_t* address, uint64_t value) {

@@ -97,8 +97,9 @@ struct TwoShot {
     Lane lane(args, shared, Case::World(args));
     Mailbox<Case> mailbox(args, lane, Case::NeedsEveryBit(args));
     TwoShotPush<Case> push(args, lane, mailbox, tile, input);
-    lane.Enter();
+    lane.Greet();
     push.Run(output);
+    lane.AwaitGreetings();
     lane.Leave([&] { PoisonTiles<Case::kWhole>(args, lane.world()); });
   }
 };

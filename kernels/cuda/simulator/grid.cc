@@ -251,6 +251,7 @@ void ReceiveFromCluster(uint64_t* arrivals) {  // NOLINT(readability-non-const-p
 
 void WaitForPreviousKernel() {}
 void AllowNextKernel() {}
+uint32_t Pinned(uint32_t value) { return value; }
 void* Pin(void* address) { return address; }
 
 Vec Load(const Vec* address) { return {Peek(&Aligned(address)->lo), Peek(&address->hi)}; }
@@ -270,6 +271,11 @@ void StoreRelaxed(uint8_t* address, uint8_t value) {
 }
 void StoreRelaxed(uint64_t* address, uint64_t value) { std::atomic_ref(*address).store(value); }
 void StoreRelaxed(uint32_t* address, uint32_t value) { std::atomic_ref(*address).store(value); }
+
+Vec LoadRelaxed(const Vec* address, CacheHint /*hint*/) { return LoadRelaxed(address); }
+uint32_t LoadRelaxed(const uint32_t* address, CacheHint /*hint*/) { return LoadRelaxed(address); }
+void StoreRelaxed(Vec* address, Vec value, CacheHint /*hint*/) { StoreRelaxed(address, value); }
+void Add(uint32_t* address, uint32_t value, CacheHint /*hint*/) { Add(address, value); }
 
 void Fence() { Perform(CurrentBlock(), 0); }
 void StoreRelease(uint64_t* address, uint64_t value) {
