@@ -1,11 +1,11 @@
 workspace(name = "allfold")
 
 load("//bazel:deps.bzl", "allfold_dependencies")
-load("//bench/gpu/flashinfer:repository.bzl", "flashinfer_repository")
+load("//bench/gpu/engines:repository.bzl", "engines_repository")
 
 allfold_dependencies()
 
-flashinfer_repository(name = "allfold_flashinfer")
+engines_repository(name = "allfold_engines")
 
 # allfold and Bazel's own tools load these rule sets. Stand-ins keep the build free of downloads.
 [

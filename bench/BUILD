@@ -4,6 +4,12 @@ load("//bazel:script.bzl", "script_test")
 package(default_visibility = [":__subpackages__"])
 
 allfold_cc_library(
+    name = "library",
+    hdrs = ["library.h"],
+    linkopts = ["-ldl"],
+)
+
+allfold_cc_library(
     name = "common",
     srcs = [
         "case.cc",
@@ -12,13 +18,12 @@ allfold_cc_library(
     hdrs = [
         "case.h",
         "flags.h",
-        "library.h",
         "values.h",
     ],
     # CLI11 takes far longer to optimise than it ever runs.
     copts = UNOPTIMISED,
-    linkopts = ["-ldl"],
     deps = [
+        ":library",
         "//capi:allfold",
         "//cli:pure",
         "//client:api",

@@ -8,8 +8,10 @@ bench-bundle/
 """
 
 import argparse
+import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -20,10 +22,17 @@ from pathlib import Path
 
 _SOURCES = Path(__file__).absolute().parent
 _ROOT = _SOURCES.parent
-_SCRIPTS = ("__init__", "gloo", "plot", "report", "results", "run", "targets")
-_FLASHINFER = "0.7.8"
-_FLASHINFER_SHA256 = "6892a80a909c4a3b6f9b20ca60e7d748477f79432873c78d8383ae3eace8923b"
-_FLASHINFER_INCLUDE = "flashinfer/data/include"
+_NOT_BUNDLED = ("bench_test", "bundle", "tcp")
+_WHEELS = _SOURCES / "gpu/engines/requirements.txt"
+_PLATFORM = (
+    "--python-version=3.12 --platform=manylinux_2_28_x86_64 --platform=manylinux_2_34_x86_64"
+)
+_HEADERS = (
+    "flashinfer/data/include/",
+    "sglang/kernels/jit/csrc/distributed/custom_all_reduce.cuh",
+    "sglang/kernels/jit/include/",
+    "tvm_ffi/include/",
+)
 _RUN = """#!/usr/bin/env python3
 import sys
 from pathlib import Path
@@ -35,28 +44,39 @@ sys.exit(main(Path(__file__).resolve().parent, sys.argv[1:]))
 """
 
 
-def _fetch_flashinfer() -> Path:
-    """Returns the wheel's include folder, which is kept in the user's cache."""
+def _fetch_engines() -> Path:
+    """Returns a folder with the wheels' headers, which is kept in the user's cache."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "allfold")
-    folder = cache / f"flashinfer-{_FLASHINFER}"
+    folder = cache / f"engines-{hashlib.sha256(_WHEELS.read_bytes()).hexdigest()[:12]}"
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            pin = Path(scratch, "requirements.txt")
-            pin.write_text(f"flashinfer-python=={_FLASHINFER} --hash=sha256:{_FLASHINFER_SHA256}\n")
             pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
-            subprocess.check_call([*pip, "--only-binary=:all:", "-r", pin, "-d", scratch])
-            with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-                headers = [n for n in wheel.namelist() if n.startswith(_FLASHINFER_INCLUDE)]
-                wheel.extractall(f"{scratch}/unpacked", headers)
+            pip += ["--only-binary=:all:", *_PLATFORM.split()]
+            subprocess.check_call([*pip, "-r", _WHEELS, "-d", scratch])
+            for path in Path(scratch).glob("*.whl"):
+                with zipfile.ZipFile(path) as wheel:
+                    headers = [name for name in wheel.namelist() if name.startswith(_HEADERS)]
+                    wheel.extractall(f"{scratch}/unpacked", headers)
             Path(scratch, "unpacked").rename(folder)
-    return folder / _FLASHINFER_INCLUDE
+    return folder
+
+
+def _engine_versions() -> dict[str, str]:
+    pins = dict(re.findall(r"^(\S+)==(\S+)", _WHEELS.read_text(), re.MULTILINE))
+    flashinfer = pins["flashinfer-python"]
+    return {
+        "flashinfer": f"vLLM's and TensorRT-LLM's kernels in FlashInfer {flashinfer}",
+        "sglang": f"SGLang {pins['sglang']}",
+    }
 
 
 def _libraries(program: Path) -> dict[str, str]:
     """Returns where the program finds the libraries that a host will not have."""
     lines = map(str.split, subprocess.check_output(["ldd", program], text=True).splitlines())
-    return {line[0]: line[2] for line in lines if line[0].startswith(("liballfold", "libbench"))}
+    found = {line[0]: line[2] for line in lines if line[1:2] == ["=>"]}
+    # The pinned compiler's C++ runtime is among them, since it is newer than many a host's.
+    return {name: path for name, path in found.items() if not path.startswith(("/lib", "/usr/lib"))}
 
 
 def assemble(folder: Path, programs: Sequence[Path]) -> None:
@@ -70,9 +90,10 @@ def assemble(folder: Path, programs: Sequence[Path]) -> None:
         copy.chmod(0o755)
         subprocess.check_call(["patchelf", "--set-rpath", "$ORIGIN/../lib", copy])
         for name, path in _libraries(program.resolve()).items():
-            shutil.copyfile(path, folder / "lib" / name)
-    for name in _SCRIPTS:
-        shutil.copyfile(_SOURCES / f"{name}.py", folder / "bench" / f"{name}.py")
+            subprocess.check_call(["strip", "--strip-debug", path, "-o", folder / "lib" / name])
+    for script in _SOURCES.glob("*.py"):
+        if script.stem not in _NOT_BUNDLED:
+            shutil.copyfile(script, folder / "bench" / script.name)
     (folder / "run").write_text(_RUN)
     (folder / "run").chmod(0o755)
 
@@ -85,7 +106,7 @@ def main(arguments: Sequence[str]) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--no-peers", action="store_true", help="leave out vLLM and TensorRT-LLM")
+    parser.add_argument("--no-peers", action="store_true", help="leave out the engines' kernels")
     parser.add_argument("--nccl", type=Path, help="a libnccl.so.2, or its .xz, to put in")
     flags, bazel_flags = parser.parse_known_args(arguments)
     if flags.nccl and not flags.nccl.is_file():
@@ -94,9 +115,9 @@ def main(arguments: Sequence[str]) -> int:
     packages = {"gpu_bench": "bench/gpu", "cpu_bench": "bench/cpu"}
     versions = {}
     if not flags.no_peers:
-        packages["gpu_bench"] = "bench/gpu/flashinfer"
-        versions["flashinfer"] = f"vLLM's and TensorRT-LLM's kernels in FlashInfer {_FLASHINFER}"
-        bazel_flags.append(f"--repo_env=FLASHINFER_INCLUDE={_fetch_flashinfer()}")
+        packages["gpu_bench"] = "bench/gpu/engines"
+        versions = _engine_versions()
+        bazel_flags.append(f"--repo_env=ENGINE_HEADERS={_fetch_engines()}")
     labels = [f"//{package}:{name}" for name, package in packages.items()]
     if subprocess.call(["bazel", "build", "--show_result=0", *bazel_flags, *labels], cwd=_ROOT):
         return 1

@@ -12,7 +12,8 @@ std::string Name(Operation operation) {
 }
 
 std::string Name(Mode mode) {
-  constexpr std::array kNames = {"graph", "after_kernel", "eager", "host_time", "cpu"};
+  constexpr std::array kNames = {"graph",       "after_kernel", "eager", "host_time",
+                                 "host_memory", "model",        "cpu"};
   return kNames.at(static_cast<size_t>(mode));
 }
 

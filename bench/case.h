@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,8 @@ enum class Mode : uint8_t {
   kAfterKernel,  // In a graph, each after a kernel that writes its input. The time is the pair's.
   kEager,        // GPU time of calls that are already queued on a stream.
   kHostTime,     // Time that the calling thread spends in an eager call.
+  kHostMemory,   // As kGraph, with every byte between ranks going through host memory.
+  kModel,        // In a model's decode graph, from the kernel before to the kernel after.
   kCpu,          // Blocking calls between CPU processes.
 };
 
@@ -35,7 +38,13 @@ struct Case {
 
   size_t count() const { return bytes / (dtype == ALLFOLD_DTYPE_FLOAT32 ? 4 : 2); }
   size_t width() const { return count() / rows; }
-  bool captured() const { return mode == Mode::kGraph || mode == Mode::kAfterKernel; }
+  // Whether it is the GPU's time in its own memory, which every peer has.
+  bool on_gpu() const {
+    return mode == Mode::kGraph || mode == Mode::kAfterKernel || mode == Mode::kEager;
+  }
+  bool captured() const {
+    return mode == Mode::kGraph || mode == Mode::kAfterKernel || mode == Mode::kHostMemory;
+  }
 };
 
 struct Result {
@@ -44,6 +53,7 @@ struct Result {
   std::string variant;      // The settings that gave this time.
   std::string left_out;     // Why there is no time, when that is no fault.
   std::string error;
+  std::map<std::string, double> details;  // Further figures, which bench/results.py describes.
 };
 
 std::string Name(Operation operation);

@@ -17,6 +17,10 @@ namespace {
 
 using Items = std::vector<std::string>;
 
+constexpr const char* kGpuContenders =
+    "empty,copy,allfold,allfold_staged,allfold_registered,allfold_unfused,allfold_one_shot,"
+    "allfold_two_shot,allfold_chunked,vllm,trtllm,sglang,nccl,nccl_symmetric";
+
 // Without the spaces around each item.
 Items Split(const std::string& text) {
   Items items = CLI::detail::split(text, ',');
@@ -53,10 +57,13 @@ void AddNumbers(CLI::App& app, const std::string& name, const std::string& help,
 
 template <typename T>
 void AddChoices(CLI::App& app, const std::string& name, const std::vector<T>& choices,
-                std::vector<T>& chosen) {
+                std::vector<T>& chosen, const std::string& help = "",
+                std::optional<T> on_request = std::nullopt) {
   std::string all;
-  for (const T choice : choices) all += (all.empty() ? "" : ",") + Name(choice);
-  AddList(app, name, "", all, [choices, &chosen](const Items& items) {
+  for (const T choice : choices) {
+    if (choice != on_request) all += (all.empty() ? "" : ",") + Name(choice);
+  }
+  AddList(app, name, help, all, [choices, &chosen](const Items& items) {
     chosen.clear();
     for (const std::string& item : items) {
       const auto found =
@@ -86,7 +93,7 @@ std::vector<size_t> ParseSizes(const Items& items) {
   return {sizes.begin(), sizes.end()};
 }
 
-Tuning ParseTuning(const std::string& text) {
+Tuning ParseTuning(const std::string& text, bool gpu) {
   const size_t colon = text.find(':');
   if (colon == 0 || colon == std::string::npos || text.find('/') < colon) {
     throw std::invalid_argument("--variant takes NAME:OPTION=VALUE,..., not '" + text + "'");
@@ -99,6 +106,9 @@ Tuning ParseTuning(const std::string& text) {
       tuning.staged = true;
     } else if (equals == std::string::npos) {
       throw std::invalid_argument("--variant takes OPTION=VALUE, not '" + item + "'");
+    } else if (gpu && ParseWord(item.substr(0, equals)) == "library") {
+      tuning.library = Trim(std::string_view(item).substr(equals + 1));
+      if (tuning.library.empty()) throw std::invalid_argument("--variant's library needs a path");
     } else {
       tuning.options.emplace_back(item.substr(0, equals), item.substr(equals + 1));
     }
@@ -150,26 +160,27 @@ std::optional<Flags> ParseFlags(int argc, char** argv, bool gpu) {
   AddChoices(app, "--types", {ALLFOLD_DTYPE_BFLOAT16, ALLFOLD_DTYPE_FLOAT32}, flags.dtypes);
   AddList(app, "--sizes", "Bytes for each rank, as 384K or as a range that doubles",
           gpu ? "1K:64M" : "1K:16M", [&](const Items& items) { flags.sizes = ParseSizes(items); });
-  AddList(
-      app, "--contenders",
-      gpu ? "empty,copy,allfold,allfold_staged,allfold_unfused,vllm,trtllm,nccl" : "allfold,mpi",
-      "", [&](const Items& items) {
-        for (const std::string& item : items) flags.contenders.push_back(ParseWord(item));
-      });
+  AddList(app, "--contenders", gpu ? kGpuContenders : "allfold,mpi", "", [&](const Items& items) {
+    for (const std::string& item : items) flags.contenders.push_back(ParseWord(item));
+  });
   app.add_option("--variant",
                  "NAME:OPTION=VALUE,... adds the contender allfold_NAME, with these options. "
-                 "Repeatable. The item 'staged' captures its graphs outside a capture scope")
+                 "Repeatable. The item 'staged' captures its graphs outside a capture scope, and "
+                 "on the GPU library=PATH names another build of liballfold.so.1")
       ->take_all()
-      ->each([&](const std::string& text) { flags.tunings.push_back(ParseTuning(text)); });
+      ->each([&](const std::string& text) { flags.tunings.push_back(ParseTuning(text, gpu)); });
   std::vector<int> repeats;
   AddNumbers(app, "--repeats", "Timed runs of each case, of which the median counts", "7", 1, 1000,
              repeats);
   app.add_option("--json", flags.json, "A file for the results, in Google Benchmark's format");
   if (gpu) {
     AddChoices(app, "--operations", {Operation::kAllReduce, Operation::kRmsNorm}, flags.operations);
-    AddChoices(app, "--modes", {Mode::kGraph, Mode::kAfterKernel, Mode::kEager, Mode::kHostTime},
-               flags.modes);
-    AddNumbers(app, "--rows", "Of rms_norm", "1,2,4,8,16", 1, 4096, flags.rows);
+    AddChoices<Mode>(app, "--modes",
+                     {Mode::kGraph, Mode::kAfterKernel, Mode::kEager, Mode::kHostTime,
+                      Mode::kHostMemory, Mode::kModel},
+                     flags.modes, "Or 'model' alone, which needs CUPTI, and on one GPU MPS",
+                     Mode::kModel);
+    AddNumbers(app, "--rows", "Of rms_norm", "1,2,4,8,16,32,64,128", 1, 4096, flags.rows);
     AddNumbers(app, "--widths", "Of rms_norm", "4096,8192", 256, 8192, flags.widths);
     app.add_option("--nccl", flags.nccl, "The libnccl.so.2 to compare with");
     app.add_option("--trace", flags.trace, "A file for Perfetto. Needs libcupti.so");
@@ -183,6 +194,9 @@ std::optional<Flags> ParseFlags(int argc, char** argv, bool gpu) {
   flags.repeats = repeats.at(0);
   if (std::ranges::any_of(flags.widths, [](size_t width) { return width % 256 != 0; })) {
     throw std::invalid_argument("--widths takes multiples of 256");
+  }
+  if (flags.modes.size() > 1 && std::ranges::count(flags.modes, Mode::kModel) > 0) {
+    throw std::invalid_argument("--modes takes 'model' alone, as its ranks are processes");
   }
   return flags;
 }

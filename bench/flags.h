@@ -18,7 +18,8 @@ struct Tuning {
 
   std::string name;
   client::Options options;
-  bool staged = false;  // Graphs are captured outside a capture scope.
+  bool staged = false;       // Graphs are captured outside a capture scope.
+  std::string library = {};  // NOLINT(*-redundant-member-init): another build, for the GPU alone.
 };
 
 struct Flags {

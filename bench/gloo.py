@@ -33,7 +33,7 @@ def _largest(value: float) -> float:
 
 def _measure(case: Case, own: Any, total: Any) -> dict[str, Any]:
     dtype = getattr(torch, case.dtype)
-    name = "{}/{}/{}/ranks:{}/rows:{}/bytes:{}/gloo".format(*case)
+    name = case.name("gloo")
     data = own[: case.width].to(dtype)
     dist.all_reduce(data)
     if _largest(not torch.equal(data, total[: case.width].to(dtype))):

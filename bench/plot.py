@@ -10,7 +10,10 @@ _COLOURS = {
     "allfold": "#0072b2",
     "vllm": "#e69f00",
     "trtllm": "#009e73",
-    "nccl": "#d55e00",
+    "sglang": "#cc79a7",
+    "nccl_symmetric": "#d55e00",
+    "nccl": "#8c510a",
+    "torch": "#56b4e9",
     "mpi": "#e69f00",
     "gloo": "#d55e00",
     "empty": "#999999",
@@ -75,12 +78,14 @@ def latency(results: Results) -> str | None:
         where += ", ranks sharing one GPU"
     parts = [_text(_LEFT, 18, f"All-reduce, µs a call by bytes: {dtype}, {where}", "start")]
     names = [name for name in _COLOURS if any(name == other for _, other in times)]
-    for index, name in enumerate(names):
-        parts.append(_text(_LEFT + 70 * index, 38, f"━ {name}", "start", _COLOURS[name]))
+    legend = _LEFT
+    for name in names:
+        parts.append(_text(legend, 38, f"━ {name}", "start", _COLOURS[name]))
+        legend += 32 + 7 * len(name)
     for index, ranks in enumerate(counts):
         left = _LEFT + index * (_WIDTH + _GAP)
         parts += _panel(results, [case for case in cases if case.ranks == ranks], left, decades)
-    width, height = max(_LEFT + len(counts) * (_WIDTH + _GAP), 640), _TOP + _HEIGHT + 30
+    width, height = max(_LEFT + len(counts) * (_WIDTH + _GAP), 640, legend), _TOP + _HEIGHT + 30
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}"'

@@ -59,6 +59,8 @@ class Suite::State : public benchmark::BenchmarkReporter {
     ++total_;
   }
 
+  bool empty() const { return total_ == 0; }
+
   void Allow(std::chrono::seconds time) {
     const std::scoped_lock lock(mutex_);
     deadline_ = Clock::now() + time;
@@ -89,6 +91,7 @@ class Suite::State : public benchmark::BenchmarkReporter {
     if (!result.left_out.empty()) state.SkipWithMessage(result.left_out);
     while (state.KeepRunning()) state.SetIterationTime(result.microseconds * 1e-6);
     if (result.blocks > 0) state.counters["blocks"] = result.blocks;
+    for (const auto& [name, value] : result.details) state.counters[name] = value;
     state.SetLabel(result.variant);
     const std::scoped_lock lock(mutex_);
     records_.back().result = result;
@@ -163,6 +166,8 @@ void Suite::Describe(const std::string& key, const std::string& value) {
 void Suite::Add(const Case& what, const std::string& contender, std::function<Result()> measure) {
   state_->Add({what, contender, {}}, std::move(measure));
 }
+
+bool Suite::empty() const { return state_->empty(); }
 
 void Suite::Allow(std::chrono::seconds time) { state_->Allow(time); }
 

@@ -34,6 +34,8 @@ class Suite {
   // Cases run in the order they were added. An exception from `measure` is that case's error.
   void Add(const Case& what, const std::string& contender, std::function<Result()> measure);
 
+  bool empty() const;
+
   // Gives the running case `time` from now. When it passes, the results so far are written and the
   // process exits, since nothing else ends a peer's deadlocked kernel.
   void Allow(std::chrono::seconds time);

@@ -79,11 +79,25 @@ void Print(const Table& table) {
   for (const std::string& name : table.contenders) PrintRow(table, name, name_width, cell_width);
 }
 
+void PrintDetails(const Record& record) {
+  std::printf("%-20s %-10s %-8s %d ranks: %.3f", record.contender.c_str(),
+              Name(record.what.operation).c_str(), Name(record.what.dtype).c_str(),
+              record.what.ranks, record.result.microseconds);
+  for (const auto& [name, value] : record.result.details) {
+    std::printf("  %s %.3f", name.c_str(), value);
+  }
+  std::printf("\n");
+}
+
+// These modes have one size, and several figures for it.
+bool IsDetailed(Mode mode) { return mode == Mode::kHostTime || mode == Mode::kModel; }
+
 }  // namespace
 
 void PrintTables(const std::vector<Record>& records) {
   std::map<std::tuple<Operation, Mode, allfold_dtype, int>, Table> tables;
   for (const auto& [what, contender, result] : records) {
+    if (IsDetailed(what.mode)) continue;
     Table& table = tables[{what.operation, what.mode, what.dtype, what.ranks}];
     if (std::ranges::count(table.contenders, contender) == 0) table.contenders.push_back(contender);
     Column& column = table.columns[{what.width(), what.rows}];
@@ -101,6 +115,12 @@ void PrintTables(const std::vector<Record>& records) {
     std::printf("== %s, %s, %s, %d ranks\n", Name(operation).c_str(), Name(mode).c_str(),
                 Name(dtype).c_str(), ranks);
     Print(table);
+  }
+  const char* separator = "== in detail\n";
+  for (const Record& record : records) {
+    if (!IsDetailed(record.what.mode) || record.result.microseconds == 0) continue;
+    std::fputs(std::exchange(separator, ""), stdout);
+    PrintDetails(record);
   }
   int errors = 0;
   for (const auto& [what, contender, result] : records) {

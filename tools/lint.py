@@ -15,7 +15,7 @@ from tools.sources import ROOT, Sources, run_on
 
 def _clang_tidy(sources: Sources) -> bool:
     # The adapters in this folder do not compile without an optional dependency.
-    files = [f for f in sources.of("c", "c++", "cuda") if f.parent != Path("bench/gpu/flashinfer")]
+    files = [f for f in sources.of("c", "c++", "cuda") if f.parent != Path("bench/gpu/engines")]
     units = [file for file in files if file.suffix not in (".h", ".cuh")]
     # A header is checked through the files that include it, or alone if none of these does.
     text = "".join((ROOT / file).read_text() for file in files)

@@ -17,13 +17,6 @@ allfold_py_binary(
 )
 
 allfold_py_binary(
-    name = "generate_mps",
-    data = ["//examples/python:generate"],
-    env = {"CUDA_MODULE_LOADING": "LAZY"},
-    tags = ["gpu-tool"],
-)
-
-allfold_py_binary(
     name = "torch_distributed",
     torch = True,
 )

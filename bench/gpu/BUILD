@@ -23,26 +23,45 @@ cuda_library(
     deps = [":team"],
 )
 
-# Everything but FlashInferEntries().
+allfold_cc_library(
+    name = "libraries",
+    srcs = ["nccl_library.cc"],
+    hdrs = [
+        "build.h",
+        "nccl_library.h",
+    ],
+    deps = [":team"],
+)
+
+allfold_cc_library(
+    name = "trace",
+    srcs = ["trace.cc"],
+    hdrs = ["trace.h"],
+    deps = ["//bench:library"],
+)
+
+# Everything but EngineEntries().
 allfold_cc_library(
     name = "harness",
     srcs = [
+        "floors.cc",
         "main.cc",
         "measure.cc",
         "nccl.cc",
         "ours.cc",
-        "trace.cc",
-        "trace.h",
     ],
     deps = [
         ":kernels",
+        ":libraries",
+        ":trace",
         "//bench:suite",
+        "//bench/gpu/model",
     ],
     alwayslink = True,
 )
 
 allfold_cc_binary(
     name = "gpu_bench",
-    srcs = ["no_flashinfer.cc"],
+    srcs = ["no_engines.cc"],
     deps = [":harness"],
 )

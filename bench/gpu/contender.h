@@ -16,7 +16,9 @@ namespace allfold::bench {
 // One way to carry out a case.
 struct Variant {
   std::string name;
-  RankFunction call;  // Puts one call on the rank's stream, and never waits for the device.
+  RankFunction call;      // Puts one call on the rank's stream, and never waits for the device.
+  bool one_shot = false;  // Each rank's whole input goes to every peer.
+  bool in_place = false;  // The result replaces the input.
 };
 
 // Made and destroyed while no kernel runs.
@@ -44,22 +46,24 @@ struct Entry {
   bool reduces = true;  // The floors have no result to check.
 };
 
-// An empty kernel, and a copy of the same bytes.
+// An empty kernel, a copy of the same bytes, and copies of those that must cross to the host.
 std::vector<Entry> FloorEntries();
 
-// allfold as shipped, outside a capture scope, and followed by a separate add-and-norm kernel.
+// allfold as shipped, and in the other ways that docs/performance.md lists.
 std::vector<Entry> AllfoldEntries();
-Entry AllfoldEntry(const Tuning& tuning);
+std::vector<Entry> AllfoldEntries(const Tuning& tuning);
 
-// Sets NCCL's environment, so call it before any thread starts.
-Entry NcclEntry(const std::string& library, bool shares_gpu);
+// With ordinary and with symmetric buffers. Sets NCCL's environment, so call it before any thread
+// starts.
+std::vector<Entry> NcclEntries(const std::string& library, bool shares_gpu);
 
-// vLLM's and TensorRT-LLM's kernels, in a build that has them.
-std::vector<Entry> FlashInferEntries();
+// vLLM's, TensorRT-LLM's and SGLang's kernels, in a build that has them.
+std::vector<Entry> EngineEntries();
 
 // Picks the fastest variant in a short trial, then takes the median of `repeats` runs, each as long
-// as its slowest rank. With `verify`, a wrong result is the Result's error. After an exception the
-// contender is not to be used again.
+// as its slowest rank. If that is a one-shot, the fastest of the others is timed too. With
+// `verify`, a wrong result is the Result's error. After an exception the contender is not to be
+// used again.
 Result Measure(Team& team, Contender& contender, const Case& what, int repeats, bool verify);
 
 // Keeps the GPUs busy for long enough to raise their clocks.

@@ -1,4 +1,4 @@
-// The GPU benchmark: allfold and its peers, with ranks as threads.
+// The GPU benchmark: allfold and its peers, with ranks as threads except in the model.
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -8,6 +8,7 @@
 
 #include "bench/flags.h"
 #include "bench/gpu/contender.h"
+#include "bench/gpu/model/model.h"
 #include "bench/gpu/trace.h"
 #include "bench/suite.h"
 
@@ -15,6 +16,7 @@ namespace allfold::bench {
 namespace {
 
 constexpr size_t kHostTimeBytes = 8192;
+constexpr size_t kMaxHostMemoryBytes = size_t{16} << 20;  // The link is saturated long before.
 constexpr std::chrono::seconds kSetUpLimit(30);
 constexpr std::chrono::seconds kCaseLimit(8);
 
@@ -23,6 +25,7 @@ std::vector<Case> Cases(const Flags& flags, int ranks, allfold_dtype dtype, Mode
   std::vector<Case> cases;
   if (wants(Operation::kAllReduce)) {
     for (const size_t bytes : mode == Mode::kHostTime ? std::vector{kHostTimeBytes} : flags.sizes) {
+      if (mode == Mode::kHostMemory && bytes > kMaxHostMemoryBytes) continue;
       cases.push_back({Operation::kAllReduce, mode, dtype, ranks, 1, bytes});
     }
   }
@@ -55,16 +58,22 @@ std::vector<Entry> Entries(const Flags& flags, bool shares_gpu) {
   std::vector<Entry> entries = FloorEntries();
   std::ranges::move(AllfoldEntries(), std::back_inserter(entries));
   const auto ours = static_cast<std::ptrdiff_t>(entries.size());
-  std::ranges::move(FlashInferEntries(), std::back_inserter(entries));
-  if (!flags.nccl.empty()) entries.push_back(NcclEntry(flags.nccl, shares_gpu));
-  std::vector<std::string> names(entries.size());
-  std::ranges::transform(entries, names.begin(), &Entry::name);
+  std::ranges::move(EngineEntries(), std::back_inserter(entries));
+  if (!flags.nccl.empty()) {
+    std::ranges::move(NcclEntries(flags.nccl, shares_gpu), std::back_inserter(entries));
+  }
+  std::vector<std::string> names;
+  for (const Entry& entry : entries) {
+    if (std::ranges::count(names, entry.name) == 0) names.push_back(entry.name);
+  }
   flags.RequireKnown(names);
 
   std::vector<Entry> chosen;
   const auto selected = [&](const Entry& entry) { return flags.Selects(entry.name); };
   std::copy_if(entries.begin(), entries.begin() + ours, std::back_inserter(chosen), selected);
-  std::ranges::transform(flags.tunings, std::back_inserter(chosen), AllfoldEntry);
+  for (const Tuning& tuning : flags.tunings) {
+    std::ranges::move(AllfoldEntries(tuning), std::back_inserter(chosen));
+  }
   std::copy_if(entries.begin() + ours, entries.end(), std::back_inserter(chosen), selected);
   return chosen;
 }
@@ -116,6 +125,7 @@ class Stage {
 int Main(int argc, char** argv) {
   const std::optional<Flags> flags = ParseFlags(argc, argv, /*gpu=*/true);
   if (!flags) return 0;
+  if (flags->modes == std::vector{Mode::kModel}) return RunModel(*flags);
   // Ranks that share a GPU need a hardware queue each, and no kernel loaded while another spins.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);  // NOLINT(concurrency-mt-unsafe)
   setenv("CUDA_MODULE_LOADING", "EAGER", 1);       // NOLINT(concurrency-mt-unsafe)
@@ -143,6 +153,7 @@ int Main(int argc, char** argv) {
       if (entry.serves(what)) suite.Add(what, entry.name, [&] { return stage.Run(entry, what); });
     }
   }
+  if (suite.empty() && !cases.empty()) return 77;  // These contenders take none of the cases.
   const int status = suite.Run();
   trace.reset();
   // The results are out and the watchdog is gone, so a peer gets no chance to hang in its clean-up.

@@ -1,12 +1,13 @@
+// Times one contender on one case, the same way for all.
+//
 // Ranks that share a GPU deadlock if one waits for the whole device while another's kernel waits
 // for it. So whatever may do that (instantiating, uploading and destroying graphs, registering) is
 // a step of its own, taken by all ranks while every stream is idle.
-// Times one contender on one case, the same way for all.
 #include <cuda.h>
 
 #include <algorithm>
 #include <chrono>
-#include <cmath>
+#include <map>
 
 #include "bench/gpu/contender.h"
 #include "bench/gpu/kernels.h"
@@ -15,22 +16,23 @@ namespace allfold::bench {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-using Graph = client::Owner<CUgraph_st, cudaGraphDestroy>;
-using GraphExec = client::Owner<CUgraphExec_st, cudaGraphExecDestroy>;
 
 constexpr int kGraphCalls = 96;
 constexpr int kEagerCalls = 32;
 constexpr int kTrialCalls = 16;
 constexpr int kLeastCalls = 4;
 constexpr int kTrialRepeats = 3;
-constexpr int kHostTimeRepeatFactor = 5;            // The host's clock is the noisier one.
+constexpr int kHostTimeRepeatFactor = 15;           // The host's clock is the noisier one.
 constexpr size_t kBytesPerRun = size_t{512} << 20;  // Over all ranks; fewer calls above it.
+constexpr size_t kLinkBytesPerRun = size_t{32} << 20;
+constexpr int kLeastLinkCalls = 2;
 constexpr uint64_t kGateNanoseconds = 50'000'000;
 
 int Calls(const Case& what) {
   const size_t most = what.captured() ? kGraphCalls : kEagerCalls;
-  return static_cast<int>(
-      std::clamp<size_t>(kBytesPerRun / (what.bytes * what.ranks), kLeastCalls, most));
+  const bool link = what.mode == Mode::kHostMemory;
+  const size_t fitting = (link ? kLinkBytesPerRun : kBytesPerRun) / (what.bytes * what.ranks);
+  return static_cast<int>(std::clamp<size_t>(fitting, link ? kLeastLinkCalls : kLeastCalls, most));
 }
 
 // The runtime describes only its own kernels, and allfold and NCCL each link another copy of it.
@@ -56,19 +58,6 @@ int LargestGrid(cudaGraph_t graph) {
     }
   }
   return static_cast<int>(largest);
-}
-
-Graph Capture(const Rank& rank, const RankFunction& work) {
-  Check(cudaStreamBeginCapture(rank.stream, cudaStreamCaptureModeRelaxed));
-  cudaGraph_t graph = nullptr;
-  try {
-    work(rank);
-  } catch (...) {
-    if (cudaStreamEndCapture(rank.stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
-    throw;
-  }
-  Check(cudaStreamEndCapture(rank.stream, &graph));
-  return Graph(graph);
 }
 
 // Lines the ranks up: no stream starts until every rank has queued all its work.
@@ -102,26 +91,49 @@ class Timer {
     team_.Run(variant.call);
     team_.Drain();
 
+    if (what_.mode == Mode::kHostTime) return TimeHost(variant, calls, repeats);
     Result result = what_.captured() ? TimeGraph(work, repeats) : Sample(work, repeats);
     result.microseconds /= calls;
     result.variant = variant.name + result.variant;
     return result;
   }
 
-  uint32_t seed() const { return seed_; }
+  // Checks what Time left, and returns the error if there is one.
+  std::string Verify(const Variant& variant) {
+    if (variant.in_place) {
+      // Each timed call added up the sums of the one before.
+      Fill();
+      team_.Run([&](const Rank& rank) {
+        variant.call(rank);
+        LaunchCopy(rank, rank.input.get(), what_.bytes, rank.output.get());
+      });
+      team_.Drain();
+    }
+    team_.signals()->wrong_element = 0;
+    team_.ForEach([&](const Rank& rank) { LaunchVerify(rank, what_, seed_, team_.signals()); });
+    team_.Drain();
+    const uint32_t wrong = team_.signals()->wrong_element;
+    if (wrong == 0) return "";
+    return "element " + std::to_string(wrong - 1) + " is wrong (" + variant.name + ")";
+  }
 
  private:
+  // New data and poisoned outputs, so that only the calls that follow can pass the check.
+  void Fill() {
+    seed_ = team_.signals()->open_gate + 1;
+    team_.ForEach([&](const Rank& rank) { LaunchFill(rank, what_, seed_); });
+    team_.Drain();
+  }
+
   Result TimeGraph(const RankFunction& work, int repeats) {
     std::vector<Graph> graphs(team_.size());
     std::vector<GraphExec> execs(team_.size());
     team_.Run([&](const Rank& rank) { contender_.BeforeCapture(rank); });
-    team_.Run([&](const Rank& rank) { graphs[rank.index] = Capture(rank, work); });
+    team_.Run(
+        [&](const Rank& rank) { graphs[rank.index] = Capture(rank.stream, [&] { work(rank); }); });
     team_.Run([&](const Rank& rank) { contender_.AfterCapture(rank); });
     team_.Run([&](const Rank& rank) {
-      cudaGraphExec_t exec = nullptr;
-      Check(cudaGraphInstantiate(&exec, graphs[rank.index].get(), 0));
-      execs[rank.index].reset(exec);
-      Check(cudaGraphUpload(exec, rank.stream));
+      execs[rank.index] = Instantiate(graphs[rank.index], rank.stream);
     });
     team_.Drain();
 
@@ -140,16 +152,12 @@ class Timer {
   }
 
   Result Sample(const RankFunction& work, int repeats) {
-    // New data and poisoned outputs, so that only the timed calls can pass the check.
-    seed_ = team_.signals()->open_gate + 1;
-    team_.ForEach([&](const Rank& rank) { LaunchFill(rank, what_, seed_); });
-    team_.Drain();
-
+    Fill();
     std::vector<double> samples;
     int ragged = 0;
     for (int repeat = 0; repeat < repeats; ++repeat) {
       const Gate gate(team_);
-      samples.push_back(what_.mode == Mode::kHostTime ? HostTime(gate, work) : GpuTime(gate, work));
+      samples.push_back(GpuTime(gate, work));
       if (gate.gave_up()) ++ragged;
     }
     Result result;
@@ -176,18 +184,39 @@ class Timer {
     return 1e3 * slowest;
   }
 
+  // A launch's cost drifts by more than a call adds to it, so each run of calls is paired with a
+  // run of bare launches, and the two take turns to go first.
+  Result TimeHost(const Variant& variant, int calls, int repeats) {
+    Fill();
+    std::vector<double> times;
+    std::vector<double> extras;
+    for (int repeat = 0; repeat < repeats * kHostTimeRepeatFactor; ++repeat) {
+      const bool bare_first = repeat % 2 == 0;
+      double bare = bare_first ? HostTime(LaunchEmpty, calls) : 0;
+      times.push_back(HostTime(variant.call, calls));
+      if (!bare_first) bare = HostTime(LaunchEmpty, calls);
+      extras.push_back(times.back() - bare);
+    }
+    Result result;
+    result.microseconds = Median(times);
+    result.variant = variant.name;
+    result.details["over_launch"] = Median(extras);
+    return result;
+  }
+
   // The ranks take turns, since threads that launch together mostly wait for the driver's lock.
-  double HostTime(const Gate& gate, const RankFunction& work) {
+  double HostTime(const RankFunction& call, int calls) {
+    const Gate gate(team_);
     std::chrono::duration<double, std::micro> total{};
     team_.ForEach([&](const Rank& rank) {
       gate.Hold(rank);
       const Clock::time_point start = Clock::now();
-      work(rank);
+      for (int made = 0; made < calls; ++made) call(rank);
       total += Clock::now() - start;
     });
     gate.Open();
     team_.Drain();
-    return total.count() / team_.size();
+    return total.count() / team_.size() / calls;
   }
 
   Team& team_;
@@ -208,28 +237,32 @@ Result Measure(Team& team, Contender& contender, const Case& what, int repeats, 
 
   Timer timer(team, contender, what);
   const int calls = Calls(what);
-  const Variant* best = &variants.front();
-  if (variants.size() > 1) {
-    double fastest = INFINITY;
-    for (const Variant& variant : variants) {
-      const Result trial = timer.Time(variant, std::min(calls, kTrialCalls), kTrialRepeats);
-      if (trial.microseconds >= fastest) continue;
-      fastest = trial.microseconds;
-      best = &variant;
+  std::multimap<double, const Variant*> fastest;
+  for (const Variant& variant : variants) {
+    const int few = std::min(calls, kTrialCalls);
+    fastest.emplace(variants.size() > 1 ? timer.Time(variant, few, kTrialRepeats).microseconds : 0,
+                    &variant);
+  }
+  const auto run = [&](const Variant& variant) {
+    Result result = timer.Time(variant, calls, repeats);
+    result.variant += contender.Conclude();
+    if (verify) result.error = timer.Verify(variant);
+    return result;
+  };
+  const Variant& best = *fastest.begin()->second;
+  Result result = run(best);
+  // With two ranks, a one-shot moves no more bytes than a two-shot.
+  if (best.one_shot && what.ranks > 2) {
+    result.details["one_shot"] = 1;
+    const auto other =
+        std::ranges::find_if(fastest, [](const auto& one) { return !one.second->one_shot; });
+    if (other != fastest.end() && result.error.empty()) {
+      const Result second = run(*other->second);
+      result.details["two_shot"] = second.microseconds;
+      result.error = second.error;
     }
   }
-  if (what.mode == Mode::kHostTime) repeats *= kHostTimeRepeatFactor;
-  Result result = timer.Time(*best, calls, repeats);
-  result.variant += contender.Conclude();
-  if (!verify) return result;
-
-  team.signals()->wrong_element = 0;
-  team.ForEach([&](const Rank& rank) { LaunchVerify(rank, what, timer.seed(), team.signals()); });
-  team.Drain();
-  if (const uint32_t wrong = team.signals()->wrong_element; wrong != 0) {
-    result.microseconds = 0;
-    result.error = "element " + std::to_string(wrong - 1) + " is wrong (" + result.variant + ")";
-  }
+  if (!result.error.empty()) result.microseconds = 0;
   return result;
 }
 

@@ -1,111 +1,132 @@
-// NCCL as a contender, on its peer-memory path. Ranks can share a GPU from NCCL 2.30.3 on.
+// NCCL as a contender: its peer-memory path, and its kernels for symmetric memory.
 #include <algorithm>
-#include <climits>
-#include <cstdlib>
-#include <stdexcept>
-#include <utility>
+#include <array>
+#include <set>
 
 #include "bench/gpu/contender.h"
-#include "bench/library.h"
+#include "bench/gpu/nccl_library.h"
 
 namespace allfold::bench {
 namespace {
 
-// NCCL's unique ID has the size of ours, and its types and operators have the same numbers.
-using UniqueId = allfold_unique_id;
+constexpr size_t kKiB = 1024;
 
-// ncclConfig_t of version 2.18, which later versions accept. INT_MIN is "not set".
-struct Config {
-  size_t size = sizeof(Config);
-  unsigned magic = 0xcafebeef;
-  unsigned version = 21801;
-  int blocking = INT_MIN;
-  int cluster_size = INT_MIN;
-  int min_blocks = INT_MIN;
-  int max_blocks = INT_MIN;
-  const char* network = nullptr;
-  int split_share = INT_MIN;
+struct Algorithm {
+  const char* name;
+  bool symmetric, one_shot;
+  size_t least, most;  // Far beyond the sizes at which it can win.
 };
 
-constexpr int kMaxChannels = 64;
+constexpr std::array<Algorithm, 5> kAlgorithms = {{
+    {"RING_LL", false, false, 64 * kKiB, 4096 * kKiB},
+    {"RING_LL128", false, false, 64 * kKiB, SIZE_MAX},
+    {"RING_SIMPLE", false, false, 256 * kKiB, SIZE_MAX},
+    {"SYMK_AGxLL_R", true, true, 0, 2048 * kKiB},
+    {"SYMK_RSxLD_AGxST", true, false, 16 * kKiB, SIZE_MAX},
+}};
 
 class Nccl : public Contender {
  public:
-  Nccl(Team& team, const Library& library)
-      : team_(team),
-        error_string_(library.Find<const char*(int)>("ncclGetErrorString")),
-        last_error_(library.Find<const char*(void*)>("ncclGetLastError")),
-        destroy_(library.Find<int(void*)>("ncclCommDestroy")),
-        all_reduce_(library.Find<AllReduce>("ncclAllReduce")),
-        comms_(team.size()) {
-    int version = 0;
-    CheckNccl(library.Find<int(int*)>("ncclGetVersion")(&version));
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing changes the environment any more.
-    const char* protocol = std::getenv("NCCL_PROTO");
-    name_ = std::to_string(version / 10000) + "." + std::to_string(version / 100 % 100) + "." +
-            std::to_string(version % 100) + ", protocol " +
-            (protocol != nullptr ? protocol : "auto");
-
-    UniqueId id;
-    CheckNccl(library.Find<int(UniqueId*)>("ncclGetUniqueId")(&id));
-    auto* join = library.Find<int(void**, int, UniqueId, int, Config*)>("ncclCommInitRankConfig");
+  Nccl(Team& team, const std::string& library, bool symmetric)
+      : team_(team), nccl_(library), members_(team.size()), symmetric_(symmetric) {
+    const NcclLibrary::UniqueId id = nccl_.NewId();
     team.Run([&](const Rank& rank) {
-      Config config;
-      // A channel is a block that fills a multiprocessor. It uses fewer for small calls.
-      if (team.shares_gpu()) {
-        config.min_blocks = config.max_blocks = std::min(rank.max_blocks / 2 * 2, kMaxChannels);
-      }
-      CheckNccl(join(&comms_[rank.index], team.size(), id, rank.index, &config));
+      // The ordinary kernels use fewer of their blocks for small calls; the symmetric ones do not.
+      const int share = team.shares_gpu() || symmetric ? rank.max_blocks : 0;
+      members_[rank.index].comm = nccl_.Join(id, rank.index, team.size(), share, !symmetric);
     });
+    if (!symmetric_) return;
+    for (const int which : {0, 1}) {
+      team.Run([&](const Rank& rank) {
+        members_[rank.index].buffers.at(which) = nccl_.Allocate(team.max_bytes());
+      });
+      team.Run([&](const Rank& rank) {
+        Member& member = members_[rank.index];
+        member.windows.at(which) =
+            nccl_.Register(member.comm, member.buffers.at(which).get(), team.max_bytes());
+      });
+    }
+    SwapBuffers();
   }
 
-  // NOLINTNEXTLINE(bugprone-exception-escape): only a lost CUDA context would throw.
   ~Nccl() override {
-    team_.Run([this](const Rank& rank) { destroy_(comms_[rank.index]); });
+    if (symmetric_) SwapBuffers();
+    try {
+      team_.Run([this](const Rank& rank) {
+        const Member& member = members_[rank.index];
+        for (void* window : member.windows) {
+          if (window != nullptr) nccl_.Deregister(member.comm, window);
+        }
+        nccl_.Destroy(member.comm);
+      });
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the times are taken, and checked.
+    }
   }
 
   std::vector<Variant> Variants(const Case& what) override {
-    return {{name_, [this, what](const Rank& rank) {
-               CheckNccl(all_reduce_(rank.input.get(), rank.output.get(), what.count(), what.dtype,
-                                     ALLFOLD_OP_SUM, comms_[rank.index], rank.stream));
-             }}};
+    std::vector<Variant> variants = {
+        {nccl_.Version() + ", its own choice", [this, what](const Rank& rank) {
+           nccl_.Sum(members_[rank.index].comm, rank.input.get(), what.count(), what.dtype,
+                     rank.stream, rank.output.get());
+         }}};
+    for (const Algorithm& algorithm : kAlgorithms) {
+      if (!nccl_.TakesChoices() || algorithm.symmetric != symmetric_) continue;
+      if (what.bytes < algorithm.least || what.bytes > algorithm.most) continue;
+      for (const int blocks : BlockCounts(what)) {
+        const NcclLibrary::Choice choice = {algorithm.name, blocks};
+        variants.push_back({nccl_.Version() + ", " + algorithm.name +
+                                (blocks > 0 ? ", " + std::to_string(blocks) + " blocks" : ""),
+                            [this, what, choice](const Rank& rank) {
+                              nccl_.Sum(members_[rank.index].comm, rank.input.get(), what.count(),
+                                        what.dtype, rank.stream, choice, rank.output.get());
+                            },
+                            algorithm.one_shot});
+      }
+    }
+    return variants;
   }
 
  private:
-  using AllReduce = int(const void*, void*, size_t, int, int, void*, cudaStream_t);
+  struct Member {
+    void* comm = nullptr;
+    std::array<DeviceMemory, 2> buffers;  // While it lives, the team's own input and output.
+    std::array<void*, 2> windows = {};
+  };
 
-  void CheckNccl(int status) const {
-    if (status == 0) return;
-    throw std::runtime_error(std::string(error_string_(status)) + ": " + last_error_(nullptr));
+  // NCCL's model spares multiprocessors, and so may pick fewer than is fastest.
+  std::set<int> BlockCounts(const Case& what) const {
+    if (!symmetric_) return {0};
+    const size_t most = NcclLibrary::MostBlocks(team_.ranks()[0].max_blocks);
+    std::set<int> counts;
+    for (const size_t each : {kKiB, 4 * kKiB, 32 * kKiB}) {
+      counts.insert(static_cast<int>(std::clamp<size_t>(what.bytes / each, 1, most)));
+    }
+    return counts;
+  }
+
+  void SwapBuffers() {
+    for (int index = 0; index < team_.size(); ++index) {
+      team_.SwapBuffers(index, members_[index].buffers[0], members_[index].buffers[1]);
+    }
   }
 
   Team& team_;
-  const char* (*error_string_)(int);
-  const char* (*last_error_)(void*);
-  int (*destroy_)(void*);
-  AllReduce* all_reduce_;
-  std::vector<void*> comms_;
-  std::string name_;
+  NcclLibrary nccl_;
+  std::vector<Member> members_;
+  bool symmetric_;
 };
 
 }  // namespace
 
-Entry NcclEntry(const std::string& library, bool shares_gpu) {
-  // The user's own values win. Without graph mixing, a captured call is a bare kernel node.
-  std::vector<std::pair<const char*, const char*>> settings = {
-      {"NCCL_SOCKET_IFNAME", "lo"}, {"NCCL_IB_DISABLE", "1"}, {"NCCL_GRAPH_MIXING_SUPPORT", "0"}};
-  if (shares_gpu) {
-    // Clusters leave some multiprocessors unusable, and then not every rank would be resident.
-    settings.insert(settings.end(), {{"NCCL_MULTI_RANK_GPU_ENABLE", "1"},
-                                     {"NCCL_NVLS_ENABLE", "0"},
-                                     {"NCCL_CGA_CLUSTER_SIZE", "0"}});
-  }
-  for (const auto& [name, value] : settings) setenv(name, value, 0);  // NOLINT(*-mt-unsafe)
-  return {"nccl",
-          [](const Case& what) {
-            return what.operation == Operation::kAllReduce && what.mode != Mode::kHostTime;
-          },
-          [library](Team& team) { return std::make_unique<Nccl>(team, Library(library)); }};
+std::vector<Entry> NcclEntries(const std::string& library, bool shares_gpu) {
+  NcclLibrary::Prepare(shares_gpu);
+  const auto serves = [](const Case& what) {
+    return what.operation == Operation::kAllReduce && what.on_gpu();
+  };
+  return {
+      {"nccl", serves, [=](Team& team) { return std::make_unique<Nccl>(team, library, false); }},
+      {"nccl_symmetric", serves,
+       [=](Team& team) { return std::make_unique<Nccl>(team, library, true); }}};
 }
 
 }  // namespace allfold::bench

@@ -9,15 +9,6 @@
 #include <utility>
 
 namespace allfold::bench {
-namespace {
-
-Event NewEvent() {
-  cudaEvent_t event = nullptr;
-  Check(cudaEventCreate(&event));
-  return Event(event);
-}
-
-}  // namespace
 
 void Check(cudaError_t status, std::source_location where) {
   if (status == cudaSuccess) return;
@@ -29,10 +20,43 @@ void Check(cudaError_t status, std::source_location where) {
 DeviceMemory Allocate(size_t bytes) {
   void* data = nullptr;
   Check(cudaMalloc(&data, bytes));
-  DeviceMemory memory(data);
+  DeviceMemory memory(data, cudaFree);
   Check(cudaMemset(data, 0, bytes));
   Check(cudaDeviceSynchronize());
   return memory;
+}
+
+Event NewEvent(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  Check(cudaEventCreateWithFlags(&event, flags));
+  return Event(event);
+}
+
+Stream NewStream() {
+  cudaStream_t stream = nullptr;
+  Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  return Stream(stream);
+}
+
+Graph Capture(cudaStream_t stream, const std::function<void()>& work) {
+  Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
+  cudaGraph_t graph = nullptr;
+  try {
+    work();
+  } catch (...) {
+    if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+    throw;
+  }
+  Check(cudaStreamEndCapture(stream, &graph));
+  return Graph(graph);
+}
+
+GraphExec Instantiate(const Graph& graph, cudaStream_t stream) {
+  cudaGraphExec_t exec = nullptr;
+  Check(cudaGraphInstantiate(&exec, graph.get(), 0));
+  GraphExec owner(exec);
+  Check(cudaGraphUpload(exec, stream));
+  return owner;
 }
 
 class Team::Threads {
@@ -98,8 +122,7 @@ Team::Team(int size, size_t max_bytes) : max_bytes_(max_bytes), ranks_(size) {
     Check(cudaSetDevice(rank.device));
     Check(cudaDeviceGetAttribute(&rank.max_blocks, cudaDevAttrMultiProcessorCount, rank.device));
     if (shares_gpu_) rank.max_blocks /= size;
-    Check(cudaStreamCreateWithFlags(&rank.stream, cudaStreamNonBlocking));
-    streams_.emplace_back(rank.stream);
+    rank.stream = streams_.emplace_back(NewStream()).get();
     rank.start = NewEvent();
     rank.stop = NewEvent();
     for (DeviceMemory* buffer : {&rank.source, &rank.input, &rank.output, &rank.residual,

@@ -18,12 +18,23 @@ namespace allfold::bench {
 // Throws unless `status` is success.
 void Check(cudaError_t status, std::source_location where = std::source_location::current());
 
-using DeviceMemory = client::Owner<void, cudaFree>;
+using DeviceMemory = std::shared_ptr<void>;
+using Graph = client::Owner<CUgraph_st, cudaGraphDestroy>;
+using GraphExec = client::Owner<CUgraphExec_st, cudaGraphExecDestroy>;
+using Stream = client::Owner<CUstream_st, cudaStreamDestroy>;
 using Event = client::Owner<CUevent_st, cudaEventDestroy>;
 
 // Zeroed memory on the current device. Like freeing, this waits for the whole device, so no
 // collective may be running.
 DeviceMemory Allocate(size_t bytes);
+
+// On the current device.
+Event NewEvent(unsigned flags = cudaEventDefault);
+Stream NewStream();
+
+// What `work` puts on the stream, captured in relaxed mode.
+Graph Capture(cudaStream_t stream, const std::function<void()>& work);
+GraphExec Instantiate(const Graph& graph, cudaStream_t stream);
 
 // Host memory that kernels of all ranks can reach. Read and write it through volatile.
 struct Signals {
@@ -70,13 +81,19 @@ class Team {
 
   void EnablePeerAccess() const;
 
+  // For a contender with an allocator of its own, which swaps them back when it ends.
+  void SwapBuffers(int index, DeviceMemory& input, DeviceMemory& output) {
+    ranks_[index].input.swap(input);
+    ranks_[index].output.swap(output);
+  }
+
  private:
   class Threads;
 
   size_t max_bytes_;
   bool shares_gpu_ = false;
   client::Owner<Signals, cudaFreeHost> signals_;
-  std::vector<client::Owner<CUstream_st, cudaStreamDestroy>> streams_;
+  std::vector<Stream> streams_;
   std::vector<Rank> ranks_;
   std::unique_ptr<Threads> threads_;
 };

@@ -1,8 +1,8 @@
 #include "bench/gpu/trace.h"
 
-#include <cuda_runtime_api.h>
 #include <cxxabi.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstdlib>
@@ -10,7 +10,9 @@
 #include <iomanip>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <stdexcept>
+#include <utility>
 
 #include "bench/library.h"
 
@@ -35,8 +37,8 @@ struct KernelRecord {
 // CUPTI's callbacks take no context.
 struct Output {
   std::mutex mutex;
-  std::ofstream file;
-  uint64_t origin = 0;
+  std::set<std::string, std::less<>> names;
+  std::vector<KernelRun> runs;
   int (*next_record)(uint8_t*, size_t, KernelRecord**) = nullptr;
   int (*flush)(uint32_t) = nullptr;
 };
@@ -46,16 +48,11 @@ Output& output() {
   return *instance;
 }
 
-void Write(const KernelRecord& kernel, Output& out) {
-  const std::unique_ptr<char, void (*)(void*)> readable(
-      abi::__cxa_demangle(kernel.name, nullptr, nullptr, nullptr), std::free);
-  if (out.origin == 0) out.origin = kernel.start;
-  const auto start = static_cast<int64_t>(kernel.start - out.origin);
-  out.file << R"({"ph":"X","name":)" << std::quoted(readable ? readable.get() : kernel.name)
-           << R"(,"pid":)" << kernel.device << R"(,"tid":)" << kernel.stream << R"(,"ts":)"
-           << 1e-3 * static_cast<double>(start) << R"(,"dur":)"
-           << 1e-3 * static_cast<double>(kernel.end - kernel.start) << R"(,"args":{"blocks":)"
-           << kernel.grid[0] << R"(,"threads":)" << kernel.block[0] << "}},\n";
+void Keep(const KernelRecord& kernel, Output& out) {
+  auto name = out.names.find(std::string_view(kernel.name));
+  if (name == out.names.end()) name = out.names.emplace(kernel.name).first;
+  out.runs.push_back({*name, static_cast<int64_t>(kernel.start), static_cast<int64_t>(kernel.end),
+                      kernel.device, kernel.stream, kernel.grid[0], kernel.block[0]});
 }
 
 void Lend(uint8_t** buffer, size_t* size, size_t* max_records) {
@@ -69,33 +66,63 @@ void Collect(void* /*context*/, uint32_t /*stream*/, uint8_t* buffer, size_t /*s
   Output& out = output();
   const std::scoped_lock lock(out.mutex);
   for (KernelRecord* record = nullptr; out.next_record(buffer, filled, &record) == 0;) {
-    if (record->kind == kConcurrentKernel && record->name != nullptr) Write(*record, out);
+    if (record->kind == kConcurrentKernel && record->name != nullptr) Keep(*record, out);
   }
   delete[] buffer;
 }
 
+// Any CUPTI that suits the driver will do, whichever toolkit built this program.
+Library LoadCupti() {
+  for (const char* name : {"libcupti.so.13", "libcupti.so.12", "libcupti.so"}) {
+    try {
+      return Library(name);
+    } catch (const std::runtime_error&) {
+      continue;
+    }
+  }
+  throw std::runtime_error("tracing needs libcupti.so, and LD_LIBRARY_PATH does not lead to one");
+}
+
 }  // namespace
 
-Trace::Trace(const std::string& path) {
-  const Library cupti("libcupti.so." + std::to_string(CUDART_VERSION / 1000));
+void StartRecording() {
+  const Library cupti = LoadCupti();
   Output& out = output();
   out.next_record = cupti.Find<int(uint8_t*, size_t, KernelRecord**)>("cuptiActivityGetNextRecord");
   out.flush = cupti.Find<int(uint32_t)>("cuptiActivityFlushAll");
-  out.file.open(path);
-  if (!out.file) throw std::runtime_error("cannot write " + path);
-  out.file << std::fixed << std::setprecision(3) << "[\n";
   int status = cupti.Find<int(decltype(&Lend), decltype(&Collect))>(
       "cuptiActivityRegisterCallbacks")(Lend, Collect);
   if (status == 0) status = cupti.Find<int(uint32_t)>("cuptiActivityEnable")(kConcurrentKernel);
   if (status != 0) throw std::runtime_error("CUPTI gave error " + std::to_string(status));
 }
 
-Trace::~Trace() {
+std::vector<KernelRun> TakeRecorded() {
   Output& out = output();
   out.flush(1);
   const std::scoped_lock lock(out.mutex);
-  out.file << R"({"ph":"M","name":"process_name","pid":0,"args":{"name":"GPU 0"}}])" << '\n';
-  out.file.close();
+  std::ranges::sort(out.runs, {}, &KernelRun::start);
+  return std::exchange(out.runs, {});
+}
+
+Trace::Trace(const std::string& path) : file_(path) {
+  if (!file_) throw std::runtime_error("cannot write " + path);
+  StartRecording();
+}
+
+Trace::~Trace() {
+  const std::vector<KernelRun> runs = TakeRecorded();
+  file_ << std::fixed << std::setprecision(3) << "[\n";
+  for (const KernelRun& run : runs) {
+    const std::string name(run.name);
+    const std::unique_ptr<char, void (*)(void*)> readable(
+        abi::__cxa_demangle(name.c_str(), nullptr, nullptr, nullptr), std::free);
+    file_ << R"({"ph":"X","name":)" << std::quoted(readable ? readable.get() : name.c_str())
+          << R"(,"pid":)" << run.device << R"(,"tid":)" << run.stream << R"(,"ts":)"
+          << 1e-3 * static_cast<double>(run.start - runs.front().start) << R"(,"dur":)"
+          << 1e-3 * static_cast<double>(run.end - run.start) << R"(,"args":{"blocks":)"
+          << run.blocks << R"(,"threads":)" << run.threads << "}},\n";
+  }
+  file_ << R"({"ph":"M","name":"process_name","pid":0,"args":{"name":"GPU 0"}}])" << '\n';
 }
 
 }  // namespace allfold::bench

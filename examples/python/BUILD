@@ -7,7 +7,6 @@ filegroup(
         "generate.py",
         "llama.py",
     ],
-    visibility = ["//bench:__subpackages__"],
 )
 
 allfold_py_test(

@@ -60,7 +60,6 @@ def run_processes(
     arguments: Sequence[str],
     timeout: float = 240,
     environment: Callable[[int], dict[str, str]] = lambda rank: {},
-    stop: Callable[[subprocess.Popen[bytes]], None] = subprocess.Popen.kill,
 ) -> list[str]:
     """Runs Python once per rank with torchrun's variables, and returns each rank's output."""
     common = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1"}
@@ -82,7 +81,7 @@ def run_processes(
         finally:
             for process in ranks:
                 if process.poll() is None:
-                    stop(process)
+                    process.kill()
         codes, outputs = [rank.wait() for rank in ranks], [log.read_text() for log in logs]
     report = "".join(f"\n--- rank {rank}\n{text[-5000:]}" for rank, text in enumerate(outputs))
     assert not any(codes), f"exit statuses {codes}{report}"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <flashinfer/comm/vllm_custom_all_reduce.cuh>
 
-#include "bench/gpu/flashinfer/peers.h"
+#include "bench/gpu/engines/peers.h"
 #include "bench/gpu/kernels.h"
 
 namespace allfold::bench {
@@ -38,7 +38,8 @@ class Vllm : public Contender {
     return Specialise(what, [&]<typename T, int kRanks>() {
       std::vector<Variant> variants;
       if (kRanks == 2 || what.bytes <= kMaxOneStageBytes) {
-        variants.push_back({"one stage", Call(what, vllm::cross_device_reduce_1stage<T, kRanks>)});
+        variants.push_back(
+            {"one stage", Call(what, vllm::cross_device_reduce_1stage<T, kRanks>), true});
       }
       if (what.bytes >= kLeastTwoStageBytes) {
         variants.push_back({"two stages", Call(what, vllm::cross_device_reduce_2stage<T, kRanks>)});
@@ -74,19 +75,8 @@ class Vllm : public Contender {
   vllm::RankSignals signals_ = {};
 };
 
-bool Compiled(const Case& what) {
-  return what.mode != Mode::kHostTime && (what.ranks == 2 || what.ranks == 4 || what.ranks == 8);
-}
-
 }  // namespace
 
-std::vector<Entry> FlashInferEntries() {
-  return {
-      {"vllm",
-       [](const Case& what) { return Compiled(what) && what.operation == Operation::kAllReduce; },
-       [](Team& team) { return std::make_unique<Vllm>(team); }},
-      {"trtllm", Compiled, MakeTrtllm},
-  };
-}
+std::unique_ptr<Contender> MakeVllm(Team& team) { return std::make_unique<Vllm>(team); }
 
 }  // namespace allfold::bench

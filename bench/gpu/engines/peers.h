@@ -1,7 +1,7 @@
-// Adapters for the kernels in the FlashInfer wheel. They launch the kernels themselves, because the
-// wheel's launchers assume a process and a whole GPU for each rank.
-#ifndef ALLFOLD_BENCH_GPU_FLASHINFER_PEERS_H_
-#define ALLFOLD_BENCH_GPU_FLASHINFER_PEERS_H_
+// Adapters for the kernels in the engines' wheels. They launch the kernels themselves, because the
+// wheels' launchers assume a process and a whole GPU for each rank.
+#ifndef ALLFOLD_BENCH_GPU_ENGINES_PEERS_H_
+#define ALLFOLD_BENCH_GPU_ENGINES_PEERS_H_
 
 #include <cuda_bf16.h>
 
@@ -12,7 +12,9 @@
 
 namespace allfold::bench {
 
+std::unique_ptr<Contender> MakeSglang(Team& team);
 std::unique_ptr<Contender> MakeTrtllm(Team& team);
+std::unique_ptr<Contender> MakeVllm(Team& team);
 
 // Returns function.operator()<T, ranks>() for the case's type and its 2, 4 or 8 ranks.
 template <typename Function>
@@ -28,4 +30,4 @@ std::vector<Variant> Specialise(const Case& what, Function function) {
 
 }  // namespace allfold::bench
 
-#endif  // ALLFOLD_BENCH_GPU_FLASHINFER_PEERS_H_
+#endif  // ALLFOLD_BENCH_GPU_ENGINES_PEERS_H_

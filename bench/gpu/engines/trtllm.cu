@@ -4,7 +4,7 @@
 #include <array>
 #include <flashinfer/comm/trtllm_allreduce_fusion.cuh>
 
-#include "bench/gpu/flashinfer/peers.h"
+#include "bench/gpu/engines/peers.h"
 #include "bench/gpu/kernels.h"
 
 namespace allfold::bench {
@@ -131,7 +131,7 @@ class Trtllm : public Contender {
         if (shape.clusters == 0) continue;
         variants.push_back({std::string(kernel.name) + ", " + std::to_string(shape.threads) +
                                 " threads, clusters of " + std::to_string(shape.cluster),
-                            Call<T, kRanks>(what, kernel, shape)});
+                            Call<T, kRanks>(what, kernel, shape), !kernel.two_shot});
       }
     }
     return variants;
