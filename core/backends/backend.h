@@ -27,6 +27,7 @@ struct BackendContext {
   bootstrap::Channel& channel;
   Health& health;
   std::shared_ptr<Neighbours> neighbours{};  // Where routing may choose two levels.
+  bool host_memory = false;  // Whether GPUs meet there. None then touches a peer's own memory.
 };
 
 // Lets calls reach the user's buffers in place. The communicator tracks whether a scope is open.

@@ -67,6 +67,37 @@ std::string HiddenGpuHint(const Topology& topology, const Providers& providers) 
   return "";
 }
 
+// Collective. All ranks go by the worst link that any of them has. NVML is slow to start, so it is
+// left alone where no call would cross a link.
+void ExamineLinks(const BackendContext& context, const Providers& providers, Situation& situation) {
+  const Settings& settings = context.settings;
+  if (!situation.on_gpu || situation.most_on_a_machine > kMaxCudaWorldSize ||
+      (settings.backend == BackendChoice::kNccl && settings.algorithm != Algorithm::kTwoLevel)) {
+    return;
+  }
+  const std::vector<Placement>& ranks = context.topology.ranks;
+  const Placement& own = ranks[context.channel.rank()];
+  std::vector<Identity> peers;
+  for (const Placement& rank : ranks) {
+    if (rank.machine == own.machine && rank.gpu != own.gpu) peers.push_back(rank.gpu);
+  }
+  device::Link link;
+  if (!peers.empty() || WhyHostMemory(settings, situation) != nullptr) {
+    link = providers.examine_link(own.gpu, peers);
+  }
+  if (!link.problem.empty() && !link.nvlink) {
+    Log(settings, context.channel.rank(), LogLevel::kWarn,
+        "the link is taken to be PCIe, as " + link.problem);
+  }
+  const std::array<int32_t, 2> facts = {link.nvlink || peers.empty() ? 1 : 0,
+                                        PcieSpeed(link.pcie_generation, link.pcie_width)};
+  situation.pcie_speed = INT32_MAX;
+  for (const auto& [nvlink, speed] : context.channel.AllGatherValue("links", facts)) {
+    situation.nvlink = situation.nvlink && nvlink != 0;
+    situation.pcie_speed = std::min(situation.pcie_speed, speed);
+  }
+}
+
 struct Candidate {
   BackendKind kind;
   std::unique_ptr<Backend> (*make)(const BackendContext&);
@@ -75,22 +106,26 @@ struct Candidate {
   bool Situation::* works;
   bool fails_together;  // Whether every error of its start is one that all ranks get.
   const char* route;
+  bool host_memory = false;
 };
 
 // In the order of starting. Whether routing needs one may depend on how the others fared.
-constexpr std::array<Candidate, kBackendKindCount> kCandidates = {{
+constexpr std::array<Candidate, kBackendKindCount + 1> kCandidates = {{
     {BackendKind::kHost, host::MakeBackend, nullptr, nullptr, &Situation::native_works, false,
      "native"},
     {BackendKind::kCuda, cuda::MakeBackend, nullptr, HiddenGpuHint, &Situation::native_works, false,
-     "native"},
+     "peer-access"},
+    {BackendKind::kCuda, cuda::MakeBackend, nullptr, nullptr, &Situation::host_memory_works, false,
+     "host-memory", true},
     {BackendKind::kNccl, nccl::MakeBackend, FindNcclObstacle, nullptr, &Situation::nccl_works, true,
      "NCCL"},
     {BackendKind::kUcx, ucx::MakeBackend, nullptr, nullptr, &Situation::ucx_works, true, "UCX"},
 }};
 
 // Why the back end cannot serve these ranks, or nothing once it has started.
-std::optional<Error> TryStart(const Candidate& candidate, const BackendContext& context,
+std::optional<Error> TryStart(const Candidate& candidate, BackendContext context,
                               const Providers& providers, StartedBackends& started) {
+  context.host_memory = candidate.host_memory;
   std::unique_ptr<Backend> backend;  // Outlives the handler, so that peers hear the cause first.
   try {
     backend = providers.make_backend(candidate.kind, context);
@@ -105,9 +140,10 @@ std::optional<Error> TryStart(const Candidate& candidate, const BackendContext& 
 }
 
 // Empty, on every rank alike, if routing would not choose two levels or some machine cannot serve.
-LowerLevel StartLowerLevel(const BackendContext& context, const Providers& providers,
+LowerLevel StartLowerLevel(BackendContext context, const Providers& providers,
                            Situation& situation) {
   if (!UsesTwoLevels(context.settings, situation)) return {};
+  context.host_memory = WhyHostMemory(context.settings, situation) != nullptr;
   const int rank = context.channel.rank();
   LowerLevel level;  // Outlives the handler, so that peers hear the cause first.
   try {
@@ -153,6 +189,7 @@ StartedBackends StartBackends(const BackendContext& context, Topology& topology,
   const Settings& settings = context.settings;
   StartedBackends started;
   Situation& situation = started.situation = Summarize(topology, settings.device != kCpuDevice);
+  ExamineLinks(context, providers, situation);
   // By route: why it cannot serve.
   std::map<std::string, std::string> problems = {
       {"NCCL", "the option backend is native; set it to auto"},
@@ -164,7 +201,10 @@ StartedBackends StartBackends(const BackendContext& context, Topology& topology,
   with_neighbours.neighbours = lower.neighbours;
 
   const auto is_missing = [&](const Candidate& candidate) {
-    return !started.Has(candidate.kind) && Uses(candidate.kind, settings, situation);
+    const bool host_memory =
+        candidate.kind == BackendKind::kCuda && WhyHostMemory(settings, situation) != nullptr;
+    return candidate.host_memory == host_memory && !started.Has(candidate.kind) &&
+           Uses(candidate.kind, settings, situation);
   };
   std::optional<Error> failure;  // Of the latest start.
   for (const Candidate* next = nullptr;
@@ -172,15 +212,21 @@ StartedBackends StartBackends(const BackendContext& context, Topology& topology,
     std::optional<std::string> problem;
     if (next->find_obstacle != nullptr) problem = next->find_obstacle(context, topology, providers);
     // That NCCL is not there is usual. That something is there and does not work is not.
-    const LogLevel level =
-        problem && !situation.peer_access_disabled ? LogLevel::kInfo : LogLevel::kWarn;
+    const LogLevel level = problem && (!situation.peer_access_disabled || started.size() != 0)
+                               ? LogLevel::kInfo
+                               : LogLevel::kWarn;
     failure = problem ? std::nullopt : TryStart(*next, with_neighbours, providers, started);
     if (failure)
       problem = failure->what() +
                 (next->find_hint != nullptr ? next->find_hint(topology, providers) : "");
     if (!problem) continue;
     situation.*next->works = false;
-    problems[next->route] = *problem;
+    if (next->kind == BackendKind::kCuda) {
+      std::string& native = problems["native"];
+      native += (native.empty() ? "" : "; ") + *problem;
+    } else {
+      problems[next->route] = *problem;
+    }
     Log(settings, context.channel.rank(), level,
         std::string("no ") + next->route + " route: " + *problem);
   }

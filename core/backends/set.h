@@ -13,6 +13,7 @@
 #include "core/backends/backend.h"
 #include "core/backends/nccl/library.h"
 #include "core/backends/neighbours.h"
+#include "core/device/link.h"
 #include "core/routing/routing.h"
 
 namespace allfold {
@@ -56,6 +57,10 @@ struct Providers {
   };
   std::function<std::vector<Identity>()> visible_gpus = VisibleGpus;
   std::function<LowerLevel(const BackendContext&)> make_lower_level = MakeLowerLevel;
+  std::function<device::Link(const Identity&, const std::vector<Identity>&)> examine_link =
+      [](const Identity& gpu, const std::vector<Identity>& peers) {
+        return device::ExamineLink(gpu, peers);
+      };
 };
 
 // Collective. Fills in NCCL's versions in `topology`, which is the context's. If no back end

@@ -102,11 +102,14 @@ void Lifecycle::Start(std::unique_ptr<bootstrap::Channel> channel,
   if (tick() != std::chrono::milliseconds::max()) channel_->SetTick(tick);
 
   const Route route = RouteOf({});
+  const std::string path =
+      route.backend == BackendKind::kCuda ? DescribePath(settings_, backends_.situation) : "";
   Log(settings_, rank_, LogLevel::kInfo,
       "joined " + std::to_string(channel_->size()) + " ranks on " +
           (settings_.device == kCpuDevice ? "the CPU"
                                           : "CUDA device " + std::to_string(settings_.device)) +
           "; back end " + BackendName(static_cast<int>(route.backend)) +
+          (path.empty() ? "" : ", " + path) +
           (route.backend == BackendKind::kNccl || route.backend == BackendKind::kUcx
                ? std::string(", as ") + route.reason
                : "") +

@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 
 #include <cerrno>
-#include <string_view>
+#include <vector>
 
 #include "core/backends/nccl/library.h"
 #include "core/backends/ucx/library.h"
@@ -12,6 +12,7 @@
 #include "core/bootstrap/descriptor.h"
 #include "core/config/options.h"
 #include "core/device/devices.h"
+#include "core/device/link.h"
 #include "core/device/runtime.h"
 #include "core/routing/placement.h"
 
@@ -28,17 +29,6 @@ std::string DescribeDriver() {
 #endif
 }
 
-// As nvidia-smi prints it.
-std::string UuidText(const std::array<uint8_t, 16>& uuid) {
-  constexpr std::string_view kDigits = "0123456789abcdef";
-  std::string text = "GPU";
-  for (size_t i = 0; i < uuid.size(); ++i) {
-    if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) text += '-';
-    text += {kDigits[uuid[i] >> 4], kDigits[uuid[i] & 15]};
-  }
-  return text;
-}
-
 std::string DescribeGpus(int count) {
   if (count == 0) return "none (" + device::WhyNone() + ")";
   std::string text = std::to_string(count);
@@ -47,7 +37,7 @@ std::string DescribeGpus(int count) {
     text += "\n  " + std::to_string(ordinal) + ": " + gpu.name + ", sm_" +
             std::to_string(gpu.major * 10 + gpu.minor) + ", " +
             std::to_string(gpu.multiprocessors) + " multiprocessors, " +
-            std::to_string(gpu.memory >> 20) + " MiB, " + UuidText(gpu.uuid);
+            std::to_string(gpu.memory >> 20) + " MiB, " + device::UuidText(gpu.uuid);
   }
   return text;
 }
@@ -65,6 +55,28 @@ std::string DescribePeerAccess(int count) {
       if (reaches != 0) peers += " " + std::to_string(to);
     }
     text += "\n  " + std::to_string(from) + " reaches" + (peers.empty() ? " none" : peers);
+  }
+  return text;
+}
+
+std::string DescribeLinks(int count) {
+  if (count == 0) return "none";
+  std::vector<device::Uuid> gpus(count);
+  for (int ordinal = 0; ordinal < count; ++ordinal) gpus[ordinal] = device::Describe(ordinal).uuid;
+  std::string text = "according to NVML";
+  for (int from = 0; from < count; ++from) {
+    const device::Link link = device::ExamineLink(gpus[from], gpus);
+    text += "\n  " + std::to_string(from) + ": PCIe";
+    if (link.pcie_width != 0) {
+      text += " " + std::to_string(link.pcie_generation) + " x" + std::to_string(link.pcie_width);
+    }
+    std::string peers;
+    for (int to = 0; to < count; ++to) {
+      if (to != from && device::ExamineLink(gpus[from], {&gpus[to], 1}).nvlink)
+        peers += " " + std::to_string(to);
+    }
+    if (!peers.empty()) text += ", and NVLink to" + peers;
+    if (!link.problem.empty()) text += " (" + link.problem + ")";
   }
   return text;
 }
@@ -107,6 +119,7 @@ std::string DescribeMachine() {
   std::string text = "CUDA driver: " + DescribeDriver() + "\n";
   text += "GPUs: " + DescribeGpus(count) + "\n";
   text += "Peer access: " + DescribePeerAccess(count) + "\n";
+  text += "Links: " + DescribeLinks(count) + "\n";
   text += "NCCL: " + DescribeNccl(environment.settings) + "\n";
   text += "UCX: " + DescribeUcx(environment.settings) + "\n";
   text += "Shared memory: " + DescribeSharedMemory() + "\n";

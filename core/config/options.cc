@@ -13,6 +13,7 @@ namespace {
 
 constexpr std::string_view kTestingPrefix = "testing.";
 constexpr std::array kBackends = {"auto", "native", "nccl"};
+constexpr std::array kWorkspaceMemories = {"auto", "device", "host"};
 constexpr std::array kAlgorithms = {"one_shot", "two_shot", "chunked", "two_level"};
 constexpr std::array kForcedAlgorithms = {Algorithm::kOneShot, Algorithm::kTwoShot,
                                           Algorithm::kChunked, Algorithm::kTwoLevel};
@@ -127,6 +128,13 @@ constexpr std::array kOptions = {
                            Within(ParseSize(text), uint64_t{1} << 20, uint64_t{1} << 40));
            },
            [](const Settings& s) { return std::to_string(s.workspace_size); }},
+    Option{"workspace_memory", "auto, device or host",
+           [](Settings& s, std::string_view text) {
+             return Assign(s.workspace_memory, ParseChoice(text, kWorkspaceMemories));
+           },
+           [](const Settings& s) -> std::string {
+             return kWorkspaceMemories.at(static_cast<size_t>(s.workspace_memory));
+           }},
     SwitchPoint<&Settings::one_shot_max_size>("one_shot_max_size"),
     SwitchPoint<&Settings::two_shot_max_size>("two_shot_max_size"),
     SwitchPoint<&Settings::native_max_size>("native_max_size"),
@@ -171,6 +179,11 @@ constexpr std::array kOptions = {
     Option{"testing.fail_peer_check", "true or false",
            [](Settings& s, std::string_view text) {
              return Assign(s.testing.fail_peer_check, ParseBool(text));
+           },
+           nullptr},
+    Option{"testing.fail_host_check", "true or false",
+           [](Settings& s, std::string_view text) {
+             return Assign(s.testing.fail_host_check, ParseBool(text));
            },
            nullptr},
     Option{"testing.max_regions", "auto or a number",

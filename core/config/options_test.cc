@@ -74,6 +74,7 @@ TEST(Options, SwitchesAndChoices) {
   for (const char* text : {"0", "FALSE", "off", "no"})
     EXPECT_FALSE(With("dependent_launch", text).dependent_launch) << text;
   EXPECT_EQ(With("Backend", "NCCL").backend, BackendChoice::kNccl);
+  EXPECT_EQ(With("workspace_memory", " Host").workspace_memory, WorkspaceMemory::kHost);
   EXPECT_EQ(With("algorithm", "two-shot").algorithm, Algorithm::kTwoShot);
   EXPECT_EQ(With("log", "Warning").log, LogLevel::kWarn);
   EXPECT_EQ(With("log", "1").log, LogLevel::kInfo);
@@ -142,8 +143,8 @@ TEST(Options, RanksMustAgreeOnWhatShapesACall) {
   using Pair = std::pair<const char*, const char*>;
   const std::string defaults = AgreedOptions({});
   for (const auto& [name, value] :
-       {Pair{"deterministic", "1"}, Pair{"backend", "native"}, Pair{"algorithm", "one_shot"},
-        Pair{"workspace_size", "1M"}, Pair{"one_shot_max_size", "0"},
+       {Pair{"deterministic", "1"}, Pair{"backend", "native"}, Pair{"workspace_memory", "host"},
+        Pair{"algorithm", "one_shot"}, Pair{"workspace_size", "1M"}, Pair{"one_shot_max_size", "0"},
         Pair{"two_shot_max_size", "0"}, Pair{"native_max_size", "0"},
         Pair{"algorithm", "two_level"}, Pair{"two_level_min_size", "0"},
         Pair{"two_level_max_size", "0"}, Pair{"max_blocks", "1"}, Pair{"nccl_check_calls", "1"},

@@ -17,6 +17,7 @@ inline constexpr int kCpuDevice = -1;
 inline constexpr int kAutoDevice = -2;
 
 enum class BackendChoice : uint8_t { kAuto, kNative, kNccl };
+enum class WorkspaceMemory : uint8_t { kAuto, kDevice, kHost };
 
 // An empty optional is "auto".
 struct Settings : LogSettings {
@@ -25,6 +26,7 @@ struct Settings : LogSettings {
   BackendChoice backend = BackendChoice::kAuto;
   std::optional<Algorithm> algorithm;            // One of the native three, or kTwoLevel.
   uint64_t workspace_size = uint64_t{32} << 20;  // For each rank; at least 1 MiB.
+  WorkspaceMemory workspace_memory = WorkspaceMemory::kAuto;  // Of GPU ranks.
   std::optional<uint64_t> one_shot_max_size;
   std::optional<uint64_t> two_shot_max_size;
   std::optional<uint64_t> native_max_size;
@@ -52,6 +54,7 @@ struct Settings : LogSettings {
   struct Testing {
     uint32_t first_epoch = 0;
     bool fail_peer_check = false;
+    bool fail_host_check = false;
     std::optional<int> max_regions;
   } testing;
 };

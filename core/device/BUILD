@@ -1,4 +1,4 @@
-load("//bazel:cc.bzl", "allfold_cc_library")
+load("//bazel:cc.bzl", "UNOPTIMISED", "allfold_cc_binary", "allfold_cc_library", "allfold_cc_test")
 load("//bazel:settings.bzl", "if_cuda")
 
 package(default_visibility = ["//core:above_device"])
@@ -18,8 +18,36 @@ allfold_cc_library(
     ],
     one_unit = True,
     deps = [
+        ":link",
         ":runtime",
         "//core/config",
+    ],
+)
+
+allfold_cc_library(
+    name = "link",
+    srcs = ["link.cc"],
+    hdrs = ["link.h"],
+    linkopts = ["-ldl"],
+    deps = ["//core/base"],
+)
+
+allfold_cc_binary(
+    name = "libfake_nvml.so",
+    testonly = True,
+    srcs = ["fake_nvml.cc"],
+    linkshared = True,
+)
+
+allfold_cc_test(
+    name = "link_test",
+    size = "small",
+    srcs = ["link_test.cc"],
+    copts = UNOPTIMISED,
+    data = [":libfake_nvml.so"],
+    deps = [
+        ":link",
+        "@allfold_tools//:gtest_main",
     ],
 )
 

@@ -11,9 +11,24 @@ namespace {
 
 static_assert(kMaxHostWorldSize == 64 && kMaxCudaWorldSize == 8, "NativeObstacle names the limits");
 
+bool IsOnPcie(const Settings& settings, const Situation& situation) {
+  return WhyHostMemory(settings, situation) != nullptr || (situation.on_gpu && !situation.nvlink);
+}
+
+SwitchPoints DefaultsOf(const Settings& settings, const Situation& situation) {
+  if (!IsOnPcie(settings, situation)) {
+    return DefaultSwitchPoints(situation.world_size, situation.on_gpu, situation.shared_gpu);
+  }
+  const int speed = situation.pcie_speed / situation.ranks_per_gpu;
+  SwitchPoints points = WhyHostMemory(settings, situation) != nullptr
+                            ? HostMemorySwitchPoints(situation.world_size, speed)
+                            : PcieSwitchPoints(situation.world_size, speed);
+  if (situation.shared_gpu) points.native_max_size = UINT64_MAX;
+  return points;
+}
+
 SwitchPoints SwitchPointsOf(const Settings& settings, const Situation& situation) {
-  SwitchPoints defaults =
-      DefaultSwitchPoints(situation.world_size, situation.on_gpu, situation.shared_gpu);
+  SwitchPoints defaults = DefaultsOf(settings, situation);
   defaults.one_shot_max_size = settings.one_shot_max_size.value_or(defaults.one_shot_max_size);
   if (!situation.on_gpu) return defaults;
   return {defaults.one_shot_max_size,
@@ -42,11 +57,13 @@ Route NcclRoute(const Shape& shape, const Settings& settings, const char* reason
   return {BackendKind::kNccl, ordered ? Algorithm::kOrdered : Algorithm::kDelegated, reason};
 }
 
-// The model holds for machines that are alike, and whose ranks have a GPU each.
+// The model holds for machines that are alike, and whose ranks have a GPU each, on NVLink.
 uint64_t TwoLevelMaxSize(const Settings& settings, const Situation& situation) {
   if (settings.two_level_max_size) return *settings.two_level_max_size;
-  if (situation.shared_gpu || situation.fewest_on_a_machine != situation.most_on_a_machine)
+  if (situation.shared_gpu || situation.fewest_on_a_machine != situation.most_on_a_machine ||
+      IsOnPcie(settings, situation)) {
     return 0;
+  }
   return DefaultTwoLevelMaxSize(situation.machines, situation.most_on_a_machine);
 }
 
@@ -68,8 +85,10 @@ const char* WhyTwoLevels(const Shape& shape, const Settings& settings, const Sit
 }
 
 // Whether one exchange would leave the root with all the work. On GPUs that is sending the message
-// to each peer. On the CPU, where it is posted once, that is adding up every rank's.
-bool BurdensRoot(const Traits& traits, const Situation& situation) {
+// to each peer. On the CPU, where it is posted once, that is adding up every rank's. A large
+// broadcast through host memory is written once too.
+bool BurdensRoot(const Traits& traits, const Settings& settings, const Situation& situation) {
+  if (WhyHostMemory(settings, situation) != nullptr) return false;
   return situation.world_size > 2 && (situation.on_gpu ? traits.from_root && !traits.scatters
                                                        : traits.to_root && traits.reduces);
 }
@@ -124,7 +143,29 @@ Situation Summarize(const Topology& topology, bool on_gpu) {
       .peer_access_disabled = std::ranges::any_of(topology.ranks, &Placement::peer_access_disabled),
       .machines = static_cast<int>(sizes.size()),
       .fewest_on_a_machine = std::ranges::min(sizes),
-      .most_on_a_machine = std::ranges::max(sizes)};
+      .most_on_a_machine = std::ranges::max(sizes),
+      .ranks_per_gpu = topology.ranks_per_gpu};
+}
+
+const char* WhyHostMemory(const Settings& settings, const Situation& situation) {
+  if (!situation.on_gpu || settings.workspace_memory == WorkspaceMemory::kDevice) return nullptr;
+  if (settings.workspace_memory == WorkspaceMemory::kHost) {
+    return "through host memory, as the option workspace_memory is host";
+  }
+  if (!situation.host_memory_works || !situation.one_machine || situation.world_size == 1) {
+    return nullptr;
+  }
+  if (situation.peer_access_disabled) {
+    return "through host memory, as NCCL_P2P_DISABLE or NCCL_P2P_LEVEL turns peer access off";
+  }
+  return situation.native_works ? nullptr
+                                : "through host memory, as the GPUs have no working peer access";
+}
+
+std::string DescribePath(const Settings& settings, const Situation& situation) {
+  if (const char* reason = WhyHostMemory(settings, situation)) return reason;
+  if (!situation.nvlink) return "by peer access over PCIe";
+  return situation.shared_gpu || situation.world_size == 1 ? "" : "by peer access over NVLink";
 }
 
 const char* NativeObstacle(const Settings& settings, const Situation& situation) {
@@ -135,11 +176,17 @@ const char* NativeObstacle(const Settings& settings, const Situation& situation)
     return situation.native_works ? nullptr : "the ranks cannot share memory";
   }
   if (situation.world_size > kMaxCudaWorldSize) return "there are more than 8 ranks";
+  if (WhyHostMemory(settings, situation) != nullptr) {
+    return situation.host_memory_works ? nullptr : "the GPUs cannot share host memory";
+  }
   if (situation.peer_access_disabled && situation.nccl_works && situation.world_size > 1 &&
       settings.backend == BackendChoice::kAuto) {
     return "NCCL_P2P_DISABLE or NCCL_P2P_LEVEL turns peer access off";
   }
-  return situation.native_works ? nullptr : "the GPUs have no working peer access";
+  if (situation.native_works) return nullptr;
+  return situation.host_memory_works
+             ? "the GPUs have no working peer access"
+             : "the GPUs have no working peer access, and cannot share host memory";
 }
 
 bool UsesNccl(const Settings& settings, const Situation& situation) {
@@ -183,9 +230,12 @@ Route ChooseRoute(const Shape& shape, const Settings& settings, const Situation&
     }
     return NcclRoute(shape, settings, obstacle);
   }
-  if (traits.by_messages) {
-    return {NativeBackend(situation), Algorithm::kOneShot, "messages take one route at any size"};
-  }
+  const char* const in_host_memory = WhyHostMemory(settings, situation);
+  const auto native = [&](Algorithm algorithm, const char* reason) {
+    return Route{NativeBackend(situation), algorithm,
+                 in_host_memory != nullptr ? in_host_memory : reason};
+  };
+  if (traits.by_messages) return native(Algorithm::kOneShot, "messages take one route at any size");
   const SwitchPoints limits = SwitchPointsOf(settings, situation);
   const uint64_t bytes =
       std::max(InputBytes(shape, situation.world_size), OutputBytes(shape, situation.world_size));
@@ -194,30 +244,30 @@ Route ChooseRoute(const Shape& shape, const Settings& settings, const Situation&
     return NcclRoute(shape, settings, "the message is larger than native_max_size");
   }
 
-  const BackendKind native = NativeBackend(situation);
-  if (BurdensRoot(traits, situation) && bytes > limits.one_shot_max_size) {
-    return {native, Algorithm::kTwoShot, "the message is larger than one_shot_max_size"};
+  if (BurdensRoot(traits, settings, situation) && bytes > limits.one_shot_max_size) {
+    return native(Algorithm::kTwoShot, "the message is larger than one_shot_max_size");
   }
   if (!traits.reduces || traits.scatters || traits.to_root) {
-    return {native, Algorithm::kOneShot, "this collective needs only one exchange"};
+    return native(Algorithm::kOneShot, "this collective needs only one exchange");
   }
   if (settings.algorithm && settings.algorithm != Algorithm::kTwoLevel) {
-    return {native, *settings.algorithm, "the option algorithm is set"};
+    return native(*settings.algorithm, "the option algorithm is set");
   }
   if (bytes <= limits.one_shot_max_size) {
-    return {native, Algorithm::kOneShot, "the message fits one_shot_max_size"};
+    return native(Algorithm::kOneShot, "the message fits one_shot_max_size");
   }
   if (situation.on_gpu && traits.epilogue == Epilogue::kRmsNorm && !settings.one_shot_max_size &&
-      bytes <= 2 * limits.one_shot_max_size && situation.world_size > 2) {
-    return {native, Algorithm::kOneShot, "one-shot saves the fused norm a second kernel"};
+      bytes <= 2 * limits.one_shot_max_size && situation.world_size > 2 &&
+      !IsOnPcie(settings, situation)) {
+    return native(Algorithm::kOneShot, "one-shot saves the fused norm a second kernel");
   }
   if (bytes <= limits.two_shot_max_size) {
-    return {native, Algorithm::kTwoShot, "the message is larger than one_shot_max_size"};
+    return native(Algorithm::kTwoShot, "the message is larger than one_shot_max_size");
   }
-  return {native, Algorithm::kChunked,
-          large && !situation.nccl_works
-              ? "the message is larger than two_shot_max_size, and NCCL is not available"
-              : "the message is larger than two_shot_max_size"};
+  return native(Algorithm::kChunked,
+                large && !situation.nccl_works
+                    ? "the message is larger than two_shot_max_size, and NCCL is not available"
+                    : "the message is larger than two_shot_max_size");
 }
 
 }  // namespace allfold

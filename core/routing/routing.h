@@ -3,10 +3,12 @@
 #define ALLFOLD_CORE_ROUTING_ROUTING_H_
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "core/call/call.h"
 #include "core/config/settings.h"
+#include "core/routing/switch_points.h"
 #include "core/routing/topology.h"
 
 namespace allfold {
@@ -25,14 +27,18 @@ struct Situation {
   bool one_machine = true;
   bool shared_gpu = false;  // Whether any physical GPU carries several ranks.
   // Each is true until starting that back end shows otherwise.
-  bool native_works = true;
+  bool native_works = true;  // On GPUs, by peer access.
   bool nccl_works = true;
-  bool peer_access_disabled = false;  // By any rank. It holds only where NCCL can take over.
+  bool peer_access_disabled = false;  // By any rank. It holds only where another way works.
   // Across machines, native_works says whether the ranks of each reach one another.
   int machines = 1;
   int fewest_on_a_machine = 0;
   int most_on_a_machine = 0;
-  bool ucx_works = true;  // Until starting it shows otherwise.
+  bool ucx_works = true;             // Until starting it shows otherwise.
+  bool host_memory_works = true;     // Likewise.
+  int ranks_per_gpu = 1;             // The most.
+  bool nvlink = true;                // Between every two GPUs of a machine.
+  int pcie_speed = PcieSpeed(0, 0);  // Of the slowest GPU's link.
 };
 
 // Each machine's ranks in ascending order, and the machines in the order of their first.
@@ -49,6 +55,12 @@ struct Route {
 
 // Why no call can take the native back end, or null if some can.
 const char* NativeObstacle(const Settings& settings, const Situation& situation);
+
+// Why the CUDA back end keeps its workspaces in host memory, or null if it does not.
+const char* WhyHostMemory(const Settings& settings, const Situation& situation);
+
+// For the log: what the CUDA back end's data crosses. Empty if it stays on one GPU.
+std::string DescribePath(const Settings& settings, const Situation& situation);
 
 // Whether a call of some size would take that back end.
 bool Uses(BackendKind backend, const Settings& settings, const Situation& situation);

@@ -27,7 +27,9 @@ std::string Documented(const Shape& shape, const Settings& settings, const Situa
       shape.count * (name.ends_with("gather") || name.ends_with("scatter") || name == "alltoall"
                          ? at.world_size
                          : 1);
-  const bool native = at.one_machine && at.native_works && at.world_size <= (at.on_gpu ? 8 : 64) &&
+  const bool in_host_memory = at.on_gpu && !at.native_works && at.world_size > 1;
+  const bool native = at.one_machine && (at.native_works || in_host_memory) &&
+                      at.world_size <= (at.on_gpu ? 8 : 64) &&
                       settings.backend != BackendChoice::kNccl;
   const bool nccl = at.on_gpu && at.nccl_works && settings.backend != BackendChoice::kNative;
   if (nccl && (!native || (bytes > 10000 && !settings.deterministic && at.world_size > 1))) {
@@ -43,7 +45,8 @@ std::string Documented(const Shape& shape, const Settings& settings, const Situa
   }
   if (!native) return "";
   const std::string backend = at.on_gpu ? "cuda " : "host ";
-  if (name == (at.on_gpu ? "broadcast" : "reduce") && at.world_size > 2 && bytes > 100)
+  if (name == (at.on_gpu ? "broadcast" : "reduce") && at.world_size > 2 && bytes > 100 &&
+      !in_host_memory)
     return backend + "two_shot";
   if (!name.starts_with("all_reduce")) return backend + "one_shot";
   if (settings.algorithm) return backend + AlgorithmName(static_cast<int>(*settings.algorithm));
@@ -190,6 +193,71 @@ TEST(Routing, DefaultsSendOnlyLargeCallsOnSeparateGpusToNccl) {
     EXPECT_EQ(route(8 * kMiB + 4, false), "nccl delegated");
     EXPECT_EQ(route(1024 * kMiB, true), "cuda chunked");
   }
+}
+
+TEST(Routing, HostMemoryStandsInForPeerAccess) {
+  const auto way = [](WorkspaceMemory memory, const Situation& situation) {
+    Settings settings;
+    settings.workspace_memory = memory;
+    const Route route = ChooseRoute({.collective = Collective::kAllReduce}, settings, situation);
+    if (route.backend == BackendKind::kNccl) return std::string("nccl, as ") + route.reason;
+    return DescribePath(settings, situation);
+  };
+  using enum WorkspaceMemory;
+  Situation at = {.world_size = 4, .on_gpu = true};
+  EXPECT_EQ(way(kAuto, at), "by peer access over NVLink");
+  EXPECT_EQ(way(kHost, at), "through host memory, as the option workspace_memory is host");
+  at.nvlink = false;
+  EXPECT_EQ(way(kAuto, at), "by peer access over PCIe");
+  at.native_works = false;
+  EXPECT_EQ(way(kAuto, at), "through host memory, as the GPUs have no working peer access");
+  EXPECT_EQ(way(kDevice, at), "nccl, as the GPUs have no working peer access");
+  at.host_memory_works = false;
+  EXPECT_EQ(way(kAuto, at),
+            "nccl, as the GPUs have no working peer access, and cannot share host memory");
+  at.native_works = true;
+  EXPECT_EQ(way(kHost, at), "nccl, as the GPUs cannot share host memory");
+}
+
+// The largest sizes, in KiB, that take one-shot, that take either mailbox kernel, and that stay
+// native.
+std::array<uint64_t, 3> Limits(const Settings& settings, const Situation& situation) {
+  std::array<uint64_t, 3> limits{};
+  for (uint64_t kib = 1; kib <= 10'000; ++kib) {
+    const Route route = ChooseRoute({.collective = Collective::kAllReduce, .count = kib << 10},
+                                    settings, situation);
+    if (route.algorithm <= Algorithm::kOneShot) limits[0] = kib;
+    if (route.algorithm <= Algorithm::kTwoShot) limits[1] = kib;
+    if (route.backend == BackendKind::kCuda) limits[2] = kib;
+  }
+  return limits;
+}
+
+TEST(Routing, SwitchPointsFollowTheLink) {
+  using Row = std::array<uint64_t, 3>;
+  Settings host;
+  host.workspace_memory = WorkspaceMemory::kHost;
+  const auto on_pcie = [](int world_size, int generation = 4, int width = 16) {
+    return Situation{.world_size = world_size,
+                     .on_gpu = true,
+                     .nvlink = false,
+                     .pcie_speed = PcieSpeed(generation, width)};
+  };
+  // The tables of docs/routing.md.
+  EXPECT_EQ(Limits({}, {.world_size = 4, .on_gpu = true}), (Row{384, 4096, 8192}));
+  EXPECT_EQ(Limits({}, on_pcie(2)), (Row{4096, 4096, 8192}));
+  EXPECT_EQ(Limits({}, on_pcie(4)), (Row{28, 495, 495}));
+  EXPECT_EQ(Limits({}, on_pcie(8)), (Row{8, 985, 985}));
+  EXPECT_EQ(Limits(host, on_pcie(2)), (Row{86, 86, 8192}));
+  EXPECT_EQ(Limits(host, on_pcie(4)), (Row{14, 114, 8192}));
+  EXPECT_EQ(Limits(host, on_pcie(8)), (Row{4, 98, 8192}));
+  EXPECT_EQ(Limits(host, on_pcie(4, 5, 8)), Limits(host, on_pcie(4, 0, 0)));
+  EXPECT_EQ(Limits(host, on_pcie(4, 5))[0], 28U);
+
+  Situation machines = Across("aaaaaaaabbbbbbbb");
+  EXPECT_TRUE(UsesTwoLevels({}, machines));
+  machines.nvlink = false;
+  EXPECT_FALSE(UsesTwoLevels({}, machines));
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ constexpr uint64_t kMiB = 1024 * kKiB;
 
 // For up to 2, up to 4, and more ranks. The first table comes from the link model in
 // docs/routing.md, and the second from measurements.
-constexpr std::array<SwitchPoints, 3> kSeparateGpus = {{
+constexpr std::array<SwitchPoints, 3> kNvlink = {{
     {4 * kMiB, 4 * kMiB, 8 * kMiB},
     {384 * kKiB, 4 * kMiB, 8 * kMiB},
     {128 * kKiB, 4 * kMiB, 8 * kMiB},
@@ -29,13 +29,45 @@ constexpr std::array<SwitchPoints, 3> kCpu = {{
     {2 * kKiB, UINT64_MAX, UINT64_MAX},
 }};
 
+// In microseconds. Through host memory a trip is a write and then a read, and a relay's barrier
+// adds a fence and a second read.
+constexpr double kPcieTrip = 2;
+constexpr double kRelayBarrier = 4;
+
+uint64_t WholeKib(double bytes) { return static_cast<uint64_t>(bytes) / kKiB * kKiB; }
+
+// How many more copies of the message a rank sends in one-shot than in two-shot.
+double ExtraCopies(double ranks) { return (ranks - 1) * (1 - 2 / ranks); }
+double TwoShotCopies(double ranks) { return 2 * (ranks - 1) / ranks; }
+
 }  // namespace
 
 SwitchPoints DefaultSwitchPoints(int world_size, bool on_gpu, bool shared_gpu) {
-  const auto& gpu_rows = shared_gpu ? kSharedGpu : kSeparateGpus;
+  const auto& gpu_rows = shared_gpu ? kSharedGpu : kNvlink;
   const auto& rows = on_gpu ? gpu_rows : kCpu;
   if (world_size <= 2) return rows[0];
   return world_size <= 4 ? rows[1] : rows[2];
+}
+
+// docs/routing.md derives these two.
+SwitchPoints PcieSwitchPoints(int world_size, int speed) {
+  if (world_size <= 2) return kNvlink[0];
+  constexpr double kNcclStart = 8.4;
+  constexpr double kNcclHop = 5.7;
+  constexpr double kOwnLatency = 8;
+  const double saved = kNcclStart + 2 * (world_size - 1) * kNcclHop - kOwnLatency;
+  return {WholeKib(kPcieTrip * speed / ExtraCopies(world_size)), kNvlink[0].two_shot_max_size,
+          WholeKib(saved * speed / TwoShotCopies(world_size))};
+}
+
+SwitchPoints HostMemorySwitchPoints(int world_size, int speed) {
+  const uint64_t native = kNvlink[0].native_max_size;
+  if (world_size <= 2) {
+    const uint64_t mailbox = WholeKib(kRelayBarrier * speed);
+    return {mailbox, mailbox, native};
+  }
+  return {WholeKib(kPcieTrip * speed / (2 * ExtraCopies(world_size))),
+          WholeKib(2 * kRelayBarrier * speed / TwoShotCopies(world_size)), native};
 }
 
 // docs/routing.md derives this. Times are in microseconds.

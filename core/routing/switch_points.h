@@ -2,6 +2,7 @@
 #ifndef ALLFOLD_CORE_ROUTING_SWITCH_POINTS_H_
 #define ALLFOLD_CORE_ROUTING_SWITCH_POINTS_H_
 
+#include <algorithm>
 #include <cstdint>
 
 namespace allfold {
@@ -20,7 +21,20 @@ struct SwitchPoints {
   uint64_t native_max_size = 0;
 };
 
+// For CPU ranks, for GPU ranks on NVLink, and for those that share a GPU and its memory.
 SwitchPoints DefaultSwitchPoints(int world_size, bool on_gpu, bool shared_gpu);
+
+// What a PCIe link carries each way, in bytes a microsecond. With zeros it is PCIe 4 x16.
+constexpr int PcieSpeed(int generation, int width) {
+  constexpr int kFirstGenerationLane = 172;  // 70% of the raw rate. Each generation doubles it.
+  if (generation <= 0 || width <= 0) return PcieSpeed(4, 16);
+  return (kFirstGenerationLane << (std::min(generation, 8) - 1)) * std::min(width, 32);
+}
+
+// For GPUs that reach each other over PCIe, and for those that meet in host memory. `speed` is one
+// rank's share of its link.
+SwitchPoints PcieSwitchPoints(int world_size, int speed);
+SwitchPoints HostMemorySwitchPoints(int world_size, int speed);
 
 // The largest all-reduce that the link model gives to two levels, on two or more machines with that
 // many ranks each. 0 where it gives them none.

@@ -38,7 +38,6 @@ constexpr std::chrono::seconds kPatience(10);
 // on all ranks if the two maxima are complements too.
 struct Facts {
   int32_t deterministic;
-  int32_t peer_access_disabled;
   std::array<int32_t, 2> place;
   std::array<int32_t, 2> place_complement;
 
@@ -65,15 +64,10 @@ uint64_t Place() {
 }
 
 Facts OwnFacts() {
-  const std::string level = ParseWord(ReadVariable("NCCL_P2P_LEVEL"));
   const uint64_t place = Place();
   const auto low = static_cast<int32_t>(place);
   const auto high = static_cast<int32_t>(place >> 32);
-  return {
-      WantsDeterminism(),
-      ParseBool(ReadVariable("NCCL_P2P_DISABLE")).value_or(false) || level == "loc" || level == "0",
-      {low, high},
-      {~low, ~high}};
+  return {WantsDeterminism(), {low, high}, {~low, ~high}};
 }
 
 std::string HostName() {
@@ -166,9 +160,6 @@ class Joiner {
     terms_.deterministic = facts.deterministic != 0;
     if (!terms_.deterministic && !facts.InOnePlace()) {
       return StandAside(0, "the ranks are on several machines, or in several network namespaces");
-    }
-    if (!terms_.deterministic && facts.peer_access_disabled != 0) {
-      return StandAside(0, "NCCL_P2P_DISABLE or NCCL_P2P_LEVEL turns peer access off");
     }
 
     Invitation invitation{};

@@ -153,14 +153,13 @@ def test_one_rank_stays_on_nccl_in_silence(ranks: list[Rank]) -> None:
     mismatch=scenario("simple", own={1: {"ALLFOLD_MAX_BLOCKS": "3"}}),
     bad_value=scenario("simple", own={1: {"ALLFOLD_TIMEOUT": "soon"}}, needs=["stand-ins"]),
     no_address=scenario("simple", own={0: {"ALLFOLD_ADDRESS": "a:b"}}, needs=["stand-ins"]),
-    no_peer_access=scenario("simple", own={1: {"NCCL_P2P_DISABLE": "1"}}, needs=["stand-ins"]),
     one_fails=scenario("simple", own={1: {"STAND_IN_FAIL_JOIN": "1"}}, needs=["stand-ins"]),
     hosts=scenario("simple", own=HOSTS, needs=["gpu"]),
 )
 def test_all_ranks_stand_aside_and_one_says_why(job: Job, ranks: list[Rank]) -> None:
     assert all(rank.calls == {"AllReduce on NCCL": 2} for rank in ranks)
     lines = [line for rank in ranks for line in rank.output.splitlines() if "stays on" in line]
-    causes = ("max_blocks", "soon", "a:b", "NCCL_P2P_DISABLE", "NULL", "machines")
+    causes = ("max_blocks", "soon", "a:b", "NULL", "machines")
     assert len(lines) == 1 and any(cause in lines[0] for cause in causes)
 
 

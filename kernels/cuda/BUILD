@@ -4,7 +4,10 @@ load("//bazel:cuda.bzl", "cuda_library")
 # The protocols, as code for both the GPU and the simulator.
 allfold_cc_library(
     name = "protocols",
-    srcs = ["plan.cc"],
+    srcs = [
+        "plan.cc",
+        "relay_plan.cc",
+    ],
     hdrs = [
         "case.h",
         "chunked.h",
@@ -18,6 +21,8 @@ allfold_cc_library(
         "pipes.h",
         "plan.h",
         "push.h",
+        "relay.h",
+        "relay_plan.h",
         "rms_norm.h",
         "row_sum.h",
         "select.h",
@@ -45,6 +50,7 @@ cuda_library(
         "one_shot.cu",
         "pipes.cu",
         "ptx.cuh",
+        "relay.cu",
         "rms_norm.cu",
         "two_shot.cu",
     ],

@@ -45,6 +45,7 @@ const void* OneShotKernel(const Variant& variant);
 const void* TwoShotKernel(const Variant& variant);
 const void* ChunkedKernel(const Variant& variant);
 const void* ExchangeKernel(const Variant& variant);
+const void* RelayKernel(const Variant& variant);
 const void* RmsNormKernel(const Variant& variant);
 
 cudaError_t LoadControlKernels();

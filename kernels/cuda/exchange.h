@@ -98,7 +98,6 @@ struct Copy {
     lane.Leave([&] { Poison(args); });
   }
 
- private:
   static ALLFOLD_DEVICE bool Sends(const Args& args, int rank) {
     return args.root < 0 ? rank < args.world : rank == args.root;
   }

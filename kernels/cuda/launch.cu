@@ -16,6 +16,10 @@ const void* Find(const Variant& variant) {
     case Kernel::kReduceScatter:
     case Kernel::kCopy:
       return ExchangeKernel(variant);
+    case Kernel::kRelayAllReduce:
+    case Kernel::kRelayReduceScatter:
+    case Kernel::kRelayCopy:
+      return RelayKernel(variant);
     case Kernel::kOneShotRmsNorm:
     case Kernel::kOneShotRows:
     case Kernel::kAddRmsNorm:

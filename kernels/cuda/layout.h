@@ -66,6 +66,7 @@ struct Layout {
   uint32_t escapes_offset;
   uint32_t staging_offset;
   uint32_t max_cluster;  // The most blocks that every rank's GPU can launch as a cluster.
+  uint32_t ranks_per_host_link = 0;  // The most that share a GPU; 0 if workspaces are on the GPUs.
   uint64_t push_only_bytes = UINT64_MAX;  // Above this, a two-shot call goes direct if it can.
 };
 inline constexpr uint32_t kMailboxOffset = sizeof(LaneControl);

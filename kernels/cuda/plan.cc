@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/relay_plan.h"
 #include "kernels/cuda/span.h"
 
 namespace allfold::gpu {
@@ -129,13 +130,19 @@ uint64_t Capacity(Kernel kernel, const Layout& layout, int world) {
 Plan MakePlan(Kernel kernel, Args& args) {
   const Layout& layout = args.layout;
   args.parts = 1;
-  args.cache_hint = args.bytes <= kMostKeptBytes ? CacheHint::kEvictLast : CacheHint::kNormal;
+  const bool kept = args.bytes <= kMostKeptBytes && layout.ranks_per_host_link == 0;
+  args.cache_hint = kept ? CacheHint::kEvictLast : CacheHint::kNormal;
   switch (kernel) {
     case Kernel::kTwoShot:
       args.cut = Spread(args, args.world, layout.slot_vectors / 2, layout.lanes);
       break;
     case Kernel::kChunked:
       args.cut = SpreadChunked(args);
+      break;
+    case Kernel::kRelayAllReduce:
+    case Kernel::kRelayReduceScatter:
+    case Kernel::kRelayCopy:
+      args.cut = SpreadRelay(kernel, args);
       break;
     case Kernel::kOneShotRmsNorm:
     case Kernel::kOneShotRows:
@@ -152,7 +159,7 @@ Plan MakePlan(Kernel kernel, Args& args) {
   }
   Variant variant = {kernel, args.dtype, args.world, IsWholeSum(args), false};
   const bool roomy = kernel == Kernel::kTwoShot && args.world == kMaxRanks;
-  variant.once = HasFastCase(variant) && kernel != Kernel::kChunked &&
+  variant.once = HasFastCase(variant) && kernel != Kernel::kChunked && !IsRelay(kernel) &&
                  args.cut.piece <= (roomy ? kRoomyWorkers : kManyWorkers) &&
                  (kernel != Kernel::kOneShotRmsNorm || args.cut.rounds <= layout.lanes);
   const uint64_t workers = std::min<uint64_t>(RoundUp(args.cut.piece, kWarpSize),

@@ -15,11 +15,14 @@ enum class Kernel : uint8_t {
   kChunked,  // Direct where it can be, else staged, or two-shot with Args::push.
   kReduceScatter,
   kCopy,
+  kRelayAllReduce,  // These three stand in for the three above, in host memory.
+  kRelayReduceScatter,
+  kRelayCopy,
   kOneShotRmsNorm,
   kOneShotRows,  // In place of kOneShotRmsNorm with a cluster.
   kAddRmsNorm,
 };
-inline constexpr int kKernelCount = 8;
+inline constexpr int kKernelCount = 11;
 
 // Names one compiled kernel.
 struct Variant {

@@ -67,6 +67,10 @@ _GPU_PARTS = {
     "cuda_graph_order": "cuda_threads*.GraphOrder_*",
     "cuda_processes": "cuda_processes* cuda_mixed* !*.Long_* !*.Failure_* !*.Faults_* !*.Freeing_*",
     "cuda_failure": "cuda_*.Failure_* cuda_*.Faults_* cuda_*.Freeing_*",
+    # A sample. With ALLFOLD_WORKSPACE_MEMORY=host in the environment every part runs there.
+    "cuda_host_memory": "cuda_threads[238].AllReduce_LargerThan* cuda_threads3.Collectives_Large* " +
+                        "cuda_threads3.Messages_AllPairs* cuda_threads3.Failure_MismatchedCalls* " +
+                        "cuda_threads3.Registration_Scope* cuda_threads8.Joining_* cuda_processes2.Smoke_*",
     "cuda_long": "cuda_*.Long_*",
     "nccl": "nccl_* !*.Failure_* !*.Faults_* !*.Freeing_* !*.Manual_*",
     "nccl_failure": "nccl_*.Failure_* nccl_*.Faults_* nccl_*.Freeing_*",
@@ -96,9 +100,11 @@ _TAGS = {name: ["gpu"] for name in _GPU_PARTS} | {
         size = "enormous" if name == "ucx_all" else "medium",
         src = ":suite",
         args = globs,
+        env = {"ALLFOLD_WORKSPACE_MEMORY": "host"} if name == "cuda_host_memory" else {},
         env_inherit = [
             "ALLFOLD_NCCL_LIBRARY",
             "ALLFOLD_UCX_LIBRARY",
+            "ALLFOLD_WORKSPACE_MEMORY",
             "DEV_UCX_PREFIX",
             "MULTIRANK_FAULT_ROUNDS",
             "MULTIRANK_FIRST_ROUND",

@@ -155,7 +155,7 @@ SCENARIO(Restart, ShutdownFinishesCallsAndReturnsTheMemory, .cpu = "t2 p2", .cud
   Sleep(0.2);  // Earlier scenarios' memory is released in the background.
 
   const int64_t before = in_use();
-  Comm comm = rank.Join();
+  Comm comm = rank.Join({{"workspace_memory", "device"}});  // Pinned memory shows in no count.
   Exercise(comm);
   const int64_t allocated = in_use() - before;
   Change(comm, allfold_comm_shutdown);
@@ -204,6 +204,15 @@ void ShutDownAndRestart(int rounds, Rank& rank) {
     Change(comm, allfold_comm_restart);
     Batch(comm, {{.count = 64}}).Run();
   });
+}
+
+// Each in a new workspace, straight after the last was freed.
+// Rounds take the algorithms in turn.
+SCENARIO(Joining, TheFirstCallWorks, .cuda = "t8",
+         .gpu_rounds = NumberFromEnvironment("MULTIRANK_FIRST_CALLS", 3)) {
+  constexpr std::array kAlgorithms = {"one_shot", "two_shot", "chunked"};
+  Comm comm = rank.Join({{"algorithm", kAlgorithms.at(rank.round() % 3)}});
+  Batch(comm, {{.count = 1024}, {.count = 100'000}}).Run();
 }
 
 SCENARIO(Leaks, CreateAndFree, .cpu = "t2", .cuda = "p2", .nccl = "p2") {

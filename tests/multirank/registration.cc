@@ -38,7 +38,7 @@ void ExpectDirect(uint64_t calls, Comm& comm, Batch& batch, const Graph* graph =
     batch.Replay(*graph, where);
   }
   const uint64_t direct = comm.DirectCalls() - before;
-  if (!comm.owner().on_gpu() || comm.owner().on_nccl()) calls = 0;
+  if (!comm.owner().on_gpu() || comm.owner().on_nccl() || comm.owner().in_host_memory()) calls = 0;
   Require(direct == calls, Text(calls, " direct calls, not ", direct), where);
 }
 
@@ -228,7 +228,7 @@ SCENARIO(Long, FiftyGraphsOf200Calls, .cpu = "t2", .cuda = "t4 p2") {
     batches[i].Replay(*graphs[i]);
     Batch(comm, random_calls(2)).Run();
   }
-  Require(!rank.on_gpu() || comm.DirectCalls() > 0, "some direct calls");
+  Require(!rank.on_gpu() || rank.in_host_memory() || comm.DirectCalls() > 0, "some direct calls");
   Clear(comm);
 }
 

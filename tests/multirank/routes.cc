@@ -33,6 +33,14 @@ allfold_backend Native(const Rank& rank) {
   return rank.on_gpu() ? ALLFOLD_BACKEND_CUDA : ALLFOLD_BACKEND_HOST;
 }
 
+// The last rank fails the data check of peer access, and perhaps that of host memory too.
+Options Broken(const Rank& rank, bool host_memory_too) {
+  return {{"host_id", "one"},
+          {"workspace_memory", "auto"},
+          {"testing.fail_peer_check", rank.is_last() ? "true" : "false"},
+          {"testing.fail_host_check", rank.is_last() && host_memory_too ? "true" : "false"}};
+}
+
 SCENARIO(Routes, SizesChooseTheAlgorithm, .cpu = "t2", .cuda = "t2 p2") {
   Comm comm = rank.Join({{"one_shot_max_size", "1K"}, {"two_shot_max_size", "8K"}});
   ExpectRoute(comm, 1024, Native(rank), ALLFOLD_ALGORITHM_ONE_SHOT);
@@ -63,19 +71,29 @@ SCENARIO(Routes, RanksThatShareAGpuCannotUseNccl, .cuda = "p2") {
   };
   Comm comm;
   MustFail(join({{"backend", "nccl"}}, comm), ALLFOLD_ERROR_CODE_UNSUPPORTED, "share a GPU");
-  MustFail(join({{"testing.fail_peer_check", rank.is_last() ? "true" : "false"}}, comm),
-           ALLFOLD_ERROR_CODE_UNSUPPORTED, "share a GPU");
+  MustFail(join(Broken(rank, true), comm), ALLFOLD_ERROR_CODE_UNSUPPORTED, "share a GPU");
   Must(join({{"native_max_size", "1K"}}, comm));
   Require(comm.RouteOf(ALLFOLD_COLLECTIVE_ALL_REDUCE, 1 << 30, ALLFOLD_DTYPE_INT8).backend ==
               ALLFOLD_BACKEND_CUDA,
           "a large message to stay native");
 }
 
-// In these two the ranks are on one machine for allfold, and on several for NCCL.
-SCENARIO(Routes, AFailedPeerCheckFallsBackToNccl, .nccl = "p2") {
-  Comm comm = rank.Join(
-      {{"host_id", "one"}, {"testing.fail_peer_check", rank.is_last() ? "true" : "false"}});
-  ExpectRoute(comm, 64, ALLFOLD_BACKEND_NCCL, ALLFOLD_ALGORITHM_DELEGATED, "peer access");
+SCENARIO(Routes, AFailedPeerCheckFallsBackToHostMemory, .cuda = "t3 p2") {
+  Comm comm = rank.Join(Broken(rank, false));
+  for (int life = 0; life < 2; ++life) {
+    ExpectRoute(comm, 64, ALLFOLD_BACKEND_CUDA, ALLFOLD_ALGORITHM_ONE_SHOT,
+                "through host memory, as the GPUs have no working peer access");
+    ExpectRoute(comm, 2 << 20, ALLFOLD_BACKEND_CUDA, ALLFOLD_ALGORITHM_CHUNKED, "host memory");
+    rank.Quietly([&] { Must(allfold_comm_shutdown(comm.get())); });
+    rank.Quietly([&] { Must(allfold_comm_restart(comm.get())); });
+  }
+}
+
+// In these three the ranks are on one machine for allfold, and on several for NCCL.
+SCENARIO(Routes, TwoFailedChecksFallBackToNccl, .nccl = "p2") {
+  Comm comm = rank.Join(Broken(rank, true));
+  ExpectRoute(comm, 64, ALLFOLD_BACKEND_NCCL, ALLFOLD_ALGORITHM_DELEGATED,
+              "no working peer access, and cannot share host memory");
 }
 
 SCENARIO(Routes, NcclTakesOverAboveASize, .nccl = "p2") {
@@ -89,11 +107,12 @@ SCENARIO(Routes, NcclTakesOverAboveASize, .nccl = "p2") {
 
 SCENARIO(Routes, NcclsSwitchTurnsPeerAccessOff, .nccl = "p2") {
   if (rank.is_last()) setenv("NCCL_P2P_DISABLE", "1", 1);
-  Comm comm = rank.Join({{"host_id", "one"}});
-  Comm forced = rank.Join({{"host_id", "one"}, {"backend", "native"}});
+  Comm comm = rank.Join({{"host_id", "one"}, {"workspace_memory", "auto"}});
+  Comm on_device = rank.Join({{"host_id", "one"}, {"workspace_memory", "device"}});
   unsetenv("NCCL_P2P_DISABLE");
-  ExpectRoute(comm, 64, ALLFOLD_BACKEND_NCCL, ALLFOLD_ALGORITHM_DELEGATED, "NCCL_P2P_DISABLE");
-  ExpectRoute(forced, 64, ALLFOLD_BACKEND_CUDA, ALLFOLD_ALGORITHM_ONE_SHOT);
+  ExpectRoute(comm, 64, ALLFOLD_BACKEND_CUDA, ALLFOLD_ALGORITHM_ONE_SHOT,
+              "through host memory, as NCCL_P2P_DISABLE");
+  ExpectRoute(on_device, 64, ALLFOLD_BACKEND_NCCL, ALLFOLD_ALGORITHM_DELEGATED, "NCCL_P2P_DISABLE");
 }
 
 // NCCL reads this variable at each start, and cannot start with a network that it does not know.

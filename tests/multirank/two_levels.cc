@@ -144,8 +144,11 @@ SCENARIO(TwoLevels, OptionsChooseTheSizes, .nccl = "p4") {
 
 SCENARIO(TwoLevels, AllDoWithoutIfOneMachineHasNoPeerAccess, .nccl = "p4") {
   std::atomic<int> warnings = 0;
-  const Config config = rank.Configure(Placed(
-      rank, "aabb", {{"log", "warn"}, {"testing.fail_peer_check", rank.is_last() ? "1" : "0"}}));
+  const Config config =
+      rank.Configure(Placed(rank, "aabb",
+                            {{"log", "warn"},
+                             {"workspace_memory", "auto"},
+                             {"testing.fail_peer_check", rank.is_last() ? "1" : "0"}}));
   const auto count = [](void* context, allfold_log_level, const char* message) {
     *static_cast<std::atomic<int>*>(context) +=
         std::strstr(message, "no two-level all-reduce: rank 2 has no peer") != nullptr ? 1 : 0;

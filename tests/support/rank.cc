@@ -1,5 +1,9 @@
 #include "tests/support/rank.h"
 
+#include <strings.h>
+
+#include <cstdlib>
+
 #include "tests/support/hosts.h"
 #include "tests/support/reference.h"
 
@@ -53,6 +57,11 @@ void Rank::Run(void (*body)(Rank&)) {
   }
   Doing("the end");
   Quietly([] {});
+}
+
+bool Rank::in_host_memory() const {
+  const char* memory = std::getenv("ALLFOLD_WORKSPACE_MEMORY");
+  return on_gpu() && memory != nullptr && strcasecmp(memory, "host") == 0;
 }
 
 bool Rank::is_slow() const {

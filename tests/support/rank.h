@@ -70,6 +70,8 @@ class Rank {
   bool on_gpu() const { return layout_.on_gpu(); }
   bool on_nccl() const { return layout_.route == Route::kNccl; }
   bool on_ucx() const { return layout_.route == Route::kUcx; }
+  // Whether the suite runs with ALLFOLD_WORKSPACE_MEMORY=host, where no call goes direct.
+  bool in_host_memory() const;
   int device() const { return device_; }
   const Stream& stream(int which = 0) const { return streams_.at(which); }
   Memory& arena() { return arena_; }

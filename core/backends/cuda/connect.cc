@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 
 #include "core/device/runtime.h"
 #include "kernels/cuda/launch.h"
@@ -18,6 +19,9 @@ constexpr uint64_t kSharedPushBytes = uint64_t{2} << 20;
 // Messages get an eighth of workspace_size on top of it, before rounding, and at least this.
 constexpr uint64_t kLeastPipeBytes = uint64_t{1} << 20;
 
+// The lanes use no more than this, and pinning much more could exhaust the machine.
+constexpr uint64_t kMostHostBytes = uint64_t{1} << 30;
+
 // A lane waits for its peers, so the blocks of all ranks on a GPU must be resident at once.
 int LaneLimit(const BackendContext& context) {
   const Topology& topology = context.topology;
@@ -29,10 +33,12 @@ int LaneLimit(const BackendContext& context) {
 // Happens once, as graphs keep these values.
 SymmetricMemory& Reserve(const BackendContext& context, Resources& resources) {
   const Settings& settings = context.settings;
+  const uint64_t size = context.host_memory ? std::min(settings.workspace_size, kMostHostBytes)
+                                            : settings.workspace_size;
   SymmetricMemory& workspaces = resources.workspaces.emplace(
-      context.channel, resources.device, SymmetricMemory::Place::kDevice,
-      settings.workspace_size + std::max(settings.workspace_size / 8, 2 * kLeastPipeBytes),
-      resources.members);
+      context.channel, resources.device,
+      context.host_memory ? SymmetricMemory::Place::kHost : SymmetricMemory::Place::kDevice,
+      size + std::max(size / 8, 2 * kLeastPipeBytes), resources.members);
   const int world = workspaces.world_size();
   const int max_cluster = std::ranges::min(context.channel.AllGatherValue(
       "cluster size", resources.has_hopper_features ? gpu::kMaxCluster : 1));
@@ -40,13 +46,16 @@ SymmetricMemory& Reserve(const BackendContext& context, Resources& resources) {
   gpu::Args& args = resources.args;
   args.rank = workspaces.rank();
   args.world = world;
-  const uint64_t lane_bytes =
-      std::min(workspaces.bytes() - kLeastPipeBytes, settings.workspace_size);
+  const uint64_t lane_bytes = std::min(workspaces.bytes() - kLeastPipeBytes, size);
   args.layout = gpu::MakeLayout(lane_bytes, world, LaneLimit(context), max_cluster);
   args.pipes = gpu::MakePipeLayout(args.layout, workspaces.bytes() - lane_bytes, world);
-  // Pushing sends the same bytes in fewer trips, but passes through local memory four times as
-  // often. Only where the ranks share that memory does going direct pay before chunking does.
-  if (context.topology.ranks_per_gpu > 1) args.layout.push_only_bytes = kSharedPushBytes / world;
+  if (context.host_memory) {
+    args.layout.ranks_per_host_link = context.topology.ranks_per_gpu;
+  } else if (context.topology.ranks_per_gpu > 1) {
+    // Pushing sends the same bytes in fewer trips, but passes through local memory four times as
+    // often. Only where the ranks share that memory does going direct pay before chunking does.
+    args.layout.push_only_bytes = kSharedPushBytes / world;
+  }
   args.timeout_ticks =
       std::min<int64_t>((settings.timeout.count() >> gpu::kTickShift) + 2, gpu::kMaxTimeoutTicks);
   for (int distance = 0; distance < world; ++distance) {
@@ -59,21 +68,25 @@ void MapAndCheck(const BackendContext& context, Resources& resources, SymmetricM
   bootstrap::Channel& channel = context.channel;
   const gpu::Args& args = resources.args;
   cudaStream_t stream = resources.stream.get();
+  const auto together = [&](const char* topic, const std::function<void()>& step) {
+    Together(channel, topic, step, context.host_memory);
+  };
 
   workspaces.Map(channel);
-  Together(channel, "emptying the workspace", [&] {
+  together("emptying the workspace", [&] {
     device::Check(cudaMemsetAsync(args.workspaces[0], 0xff, workspaces.bytes(), stream),
                   "emptying the workspace");
     resources.Finish("emptying the workspace");
   });
 
-  Together(channel, "writing to the peers", [&] {
-    if (context.settings.testing.fail_peer_check) return;
+  together("writing to the peers", [&] {
+    const Settings::Testing& testing = context.settings.testing;
+    if (context.host_memory ? testing.fail_host_check : testing.fail_peer_check) return;
     device::Check(gpu::LaunchWriteStamps(args, stream), "writing to the peers");
     resources.Finish("writing to the peers");
   });
 
-  Together(channel, "data check", [&] {
+  together("data check", [&] {
     uint32_t& wrong = resources.state->host->wrong_stamp;
     wrong = 0;
     device::Check(gpu::LaunchCheckStamps(args, &resources.state->mapped_host->wrong_stamp, stream),

@@ -11,6 +11,7 @@
 #include "core/call/signature.h"
 #include "kernels/cuda/layout.h"
 #include "kernels/cuda/plan.h"
+#include "kernels/cuda/relay_plan.h"
 
 namespace allfold::cuda {
 
@@ -61,7 +62,7 @@ void BroadcastInParts(const gpu::Args& whole, Launch launch) {
 template <typename Fits, typename Launch>
 void ForEachLaunch(const Call& call, Algorithm algorithm, gpu::Args args, Fits fits,
                    Launch launch) {
-  gpu::Kernel kernel = Describe(call, algorithm, args);
+  gpu::Kernel kernel = gpu::RelayedOr(Describe(call, algorithm, args), args);
   const uint64_t bytes = args.bytes;
   if (algorithm == Algorithm::kTwoShot && args.root >= 0 && args.input_stride == 0 && bytes != 0) {
     return BroadcastInParts(args, launch);

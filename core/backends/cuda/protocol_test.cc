@@ -220,13 +220,22 @@ Shape Sum(uint64_t count, DType dtype = DType::kFloat32) {
 class EveryWorld : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(Protocol, EveryWorld, testing::Values(1, 2, 3, 4, 7, 8));
 
-TEST_P(EveryWorld, RandomCallsAcrossTheWrapAround) {
-  const int world = GetParam();
+// As if this many ranks shared a link to host memory, so that small calls are relayed in many
+// steps.
+constexpr uint32_t kCrowdedLink = 16;
+
+void RunRandomCalls(int world, int calls, uint32_t ranks_per_host_link) {
   std::mt19937 random(world);
   const auto below = [&](uint32_t limit) { return static_cast<uint32_t>(random() % limit); };
-  Ranks ranks({.world = world, .lane_bytes = 64 << 10, .first_epoch = ~uint32_t{5}, .seed = 1});
-  for (int call = 0; call < 600 / world; ++call) {
-    Shape shape = Sum(below(1U << below(13)), kDTypes.at(below(kDTypes.size())).dtype);
+  Ranks ranks({.world = world,
+               .lane_bytes = 64 << 10,
+               .first_epoch = ~uint32_t{5},
+               .seed = 1,
+               .ranks_per_host_link = ranks_per_host_link});
+  const uint32_t least_bits = ranks_per_host_link != 0 ? 9 : 0;
+  for (int call = 0; call < calls; ++call) {
+    Shape shape = Sum(below(1U << (least_bits + below(13 - least_bits))),
+                      kDTypes.at(below(kDTypes.size())).dtype);
     Options options = {.algorithm = kAlgorithms[below(3)],
                        .flavour = std::array{Flavour::kOrdinary, Flavour::kSpecial,
                                              Flavour::kCancelling, Flavour::kAllOnes}[below(4)],
@@ -254,6 +263,56 @@ TEST_P(EveryWorld, RandomCallsAcrossTheWrapAround) {
     ranks.Add(shape, options);
   }
   ranks.RunAndCheck();
+}
+
+TEST_P(EveryWorld, RandomCallsAcrossTheWrapAround) {
+  RunRandomCalls(GetParam(), 600 / GetParam(), 0);
+}
+
+TEST_P(EveryWorld, RandomCallsInHostMemory) {
+  RunRandomCalls(GetParam(), 200 / GetParam(), kCrowdedLink);
+}
+
+// Back to back, with pipelines of every short length, and then with pieces longer than a block.
+TEST_P(EveryWorld, RelayedAllReduces) {
+  const int world = GetParam();
+  Ranks ranks(
+      {.world = world, .lane_bytes = 64 << 10, .seed = 15, .ranks_per_host_link = kCrowdedLink});
+  const uint64_t round = uint64_t{2} * 4 * gpu::RelayShards(world) *
+                         gpu::RelaySlotVectors(ranks.gpus.ArgsOf(0).layout);
+  for (const uint64_t rounds : {1, 1, 2, 1, 3, 4, 1, 5, 11, 2}) {
+    ranks.Add(Sum(rounds * round - rounds % 3 * 2),
+              {.algorithm = Algorithm::kChunked, .in_place = rounds % 2 != 0});
+  }
+  ranks.RunAndCheck();
+  Ranks roomy({.world = world, .lane_bytes = 4 << 20, .seed = 16, .ranks_per_host_link = 1});
+  roomy.Add(Sum(uint64_t{4} * (2 * 1100 + 7) * world),
+            {.algorithm = Algorithm::kChunked, .misaligned = 2});
+  roomy.RunAndCheck();
+}
+
+TEST(Protocol, ARelayedCallFailsAsAnyOther) {
+  for (const Collective collective :
+       {Collective::kAllReduce, Collective::kReduceScatter, Collective::kAllGather}) {
+    for (const gpu::Fault fault : {gpu::Fault::kTimeout, gpu::Fault::kMismatch}) {
+      const bool absent = fault == gpu::Fault::kTimeout;
+      Ranks ranks({.world = 3,
+                   .lane_bytes = 64 << 10,
+                   .timeout_ticks = absent ? 100U : 60'000U,
+                   .seed = 17,
+                   .ranks_per_host_link = kCrowdedLink});
+      ranks.Add({.collective = collective, .dtype = DType::kFloat32, .count = 6000},
+                {.algorithm = Algorithm::kChunked});
+      ranks.Add(Sum(100), {});
+      ranks.steps[1].erase(ranks.steps[1].begin(), ranks.steps[1].begin() + (absent ? 2 : 1));
+      ranks.Run();
+      for (const int rank : {0, 2}) {
+        EXPECT_EQ(ranks.gpus.StatusOf(rank).fault, uint32_t(fault));
+        EXPECT_TRUE(!absent || ranks.gpus.StatusOf(rank).peer == 1U);
+        EXPECT_TRUE(ranks.AllPoisoned(rank));
+      }
+    }
+  }
 }
 
 TEST_P(EveryWorld, PiecesLongerThanABlock) {

@@ -58,7 +58,7 @@ Registry::Entry* Registry::FindOrAdd(const device::Allocation& allocation) {
   if (const auto found = entries_.find(allocation.id); found != entries_.end()) {
     return &found->second;
   }
-  if (!allocation.legacy_ipc || free_indices_.empty()) return nullptr;
+  if (context_.host_memory || !allocation.legacy_ipc || free_indices_.empty()) return nullptr;
   Entry& entry = entries_[allocation.id] = {.index = free_indices_.back(), .base = allocation.base};
   free_indices_.pop_back();
   return &entry;

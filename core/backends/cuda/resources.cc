@@ -102,7 +102,7 @@ const gpu::Progress& Resources::Snapshot() const {
 const gpu::PipeControl& Resources::SnapshotOfPipes() const {
   gpu::PipeControl& snapshot = state->host->pipes;
   device::Check(cudaMemcpyAsync(&snapshot, args.workspaces[0] + args.pipes.offset, sizeof(snapshot),
-                                cudaMemcpyDeviceToHost, stream.get()),
+                                cudaMemcpyDefault, stream.get()),
                 "reading the pipes' counts");
   Finish("reading the pipes' counts");
   return snapshot;

@@ -1,6 +1,8 @@
 #include "core/backends/cuda/symmetric_memory.h"
 
 #include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <bit>
@@ -14,19 +16,23 @@ namespace allfold::cuda {
 
 using device::Check;
 
-void Together(bootstrap::Channel& channel, const char* topic, const std::function<void()>& step) {
+void Together(bootstrap::Channel& channel, const char* topic, const std::function<void()>& step,
+              bool host_memory) {
   std::string problem;
   try {
     step();
   } catch (const Error& error) {
-    if (error.code() != ErrorCode::kCuda && error.code() != ErrorCode::kUnsupported) throw;
+    const ErrorCode code = error.code();
+    const bool no_room = host_memory && code == ErrorCode::kOutOfMemory;
+    if (code != ErrorCode::kCuda && code != ErrorCode::kUnsupported && !no_room) throw;
     problem = error.what();
   }
   const std::vector<std::string> problems = channel.AllGather(topic, problem);
   for (int rank = 0; rank < channel.size(); ++rank) {
     if (problems[rank].empty()) continue;
-    throw Error(ErrorCode::kUnsupported,
-                "rank " + std::to_string(rank) + " has no peer access: " + problems[rank], rank);
+    const char* lack = host_memory ? " cannot share host memory: " : " has no peer access: ";
+    throw Error(ErrorCode::kUnsupported, "rank " + std::to_string(rank) + lack + problems[rank],
+                rank);
   }
 }
 
@@ -44,7 +50,7 @@ SymmetricMemory::SymmetricMemory(bootstrap::Channel& channel, int device, Place 
   properties_.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
   properties_.location = {CU_MEM_LOCATION_TYPE_DEVICE, device};
   size_t unit = 0;
-  Together(channel, "memory sharing", [&] {
+  const auto examine = [&] {
     if (place == Place::kHost) {
       int node = 0;  // Negative on a machine without NUMA.
       Check(cudaDeviceGetAttribute(&node, cudaDevAttrHostNumaId, device), "finding the GPU's node");
@@ -53,7 +59,8 @@ SymmetricMemory::SymmetricMemory(bootstrap::Channel& channel, int device, Place 
     Check(ALLFOLD_DRIVER(cuMemGetAllocationGranularity)(&unit, &properties_,
                                                         CU_MEM_ALLOC_GRANULARITY_MINIMUM),
           "asking how memory can be shared");
-  });
+  };
+  Together(channel, "memory sharing", examine, place == Place::kHost);
   unit = std::ranges::max(channel.AllGatherValue("memory granularity", unit));
   bytes_ = std::max(bytes / unit * unit, unit);
   Check(ALLFOLD_DRIVER(cuMemAddressReserve)(&base_, bytes_ * world_size_, 0, 0, 0),
@@ -73,9 +80,8 @@ char* SymmetricMemory::Of(int rank) const { return std::bit_cast<char*>(base_ + 
 void SymmetricMemory::Map(bootstrap::Channel& channel) {
   bootstrap::Descriptor own;
   CUmemGenericAllocationHandle handle = 0;
-  Together(channel, "workspace allocation", [&] {
-    Check(ALLFOLD_DRIVER(cuMemCreate)(&handle, bytes_, &properties_, 0),
-          "allocating the workspace (the option workspace_size sets its size)");
+  const auto make_own = [&] {
+    handle = Allocate();
     int fd = -1;
     const CUresult exported = ALLFOLD_DRIVER(cuMemExportToShareableHandle)(
         &fd, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
@@ -83,11 +89,12 @@ void SymmetricMemory::Map(bootstrap::Channel& channel) {
     MapOne(rank_, handle);
     Check(exported, "exporting the workspace");
     (void)fcntl(fd, F_SETFD, FD_CLOEXEC);
-  });
+  };
+  Together(channel, "workspace allocation", make_own, on_host());
 
   const std::vector<bootstrap::Descriptor> peers =
       bootstrap::ShareDescriptors(channel, own.get(), members_);
-  Together(channel, "workspace mapping", [&] {
+  const auto map_peers = [&] {
     for (int place = 0; place < world_size_; ++place) {
       if (place == rank_) continue;
       const int peer = members_.empty() ? place : members_[place];
@@ -101,7 +108,24 @@ void SymmetricMemory::Map(bootstrap::Channel& channel) {
             "importing a peer's workspace");
       MapOne(place, handle);
     }
-  });
+  };
+  Together(channel, "workspace mapping", map_peers, on_host());
+}
+
+CUmemGenericAllocationHandle SymmetricMemory::Allocate() {
+  CUmemGenericAllocationHandle handle = 0;
+  const auto create = [&] { return ALLFOLD_DRIVER(cuMemCreate)(&handle, bytes_, &properties_, 0); };
+  CUresult created = create();
+  // The GPU's own node may be full, have no memory, or be closed to this container.
+  if (unsigned node = 0;
+      created != CUDA_SUCCESS && on_host() && syscall(SYS_getcpu, nullptr, &node, nullptr) == 0) {
+    properties_.location.id = static_cast<int>(node);
+    created = create();
+  }
+  Check(created, on_host() ? "allocating the workspace (the option workspace_size sets its size; "
+                             "Docker may need --cap-add SYS_NICE)"
+                           : "allocating the workspace (the option workspace_size sets its size)");
+  return handle;
 }
 
 void SymmetricMemory::MapOne(int rank, CUmemGenericAllocationHandle handle) {

@@ -20,7 +20,9 @@
 namespace allfold::cuda {
 
 // Runs `step` on every rank. If CUDA fails on any of them, all throw kUnsupported with its reason.
-void Together(bootstrap::Channel& channel, const char* topic, const std::function<void()>& step);
+// With `host_memory` they do so for a lack of memory too, as NCCL may still serve.
+void Together(bootstrap::Channel& channel, const char* topic, const std::function<void()>& step,
+              bool host_memory = false);
 
 // What is collective throws as Together does.
 class SymmetricMemory {
@@ -47,6 +49,8 @@ class SymmetricMemory {
   void Unmap();
 
  private:
+  bool on_host() const { return properties_.location.type != CU_MEM_LOCATION_TYPE_DEVICE; }
+  CUmemGenericAllocationHandle Allocate();
   // Takes over `handle`.
   void MapOne(int rank, CUmemGenericAllocationHandle handle);
 

@@ -7,6 +7,7 @@
 #include "kernels/cuda/exchange.h"
 #include "kernels/cuda/one_shot.h"
 #include "kernels/cuda/pipes.h"
+#include "kernels/cuda/relay.h"
 #include "kernels/cuda/rms_norm.h"
 #include "kernels/cuda/select.h"
 #include "kernels/cuda/simulator/grid.h"
@@ -36,6 +37,12 @@ SimulatedKernel Find(const Variant& variant) {
       return Entry<ReduceScatter>::Address();
     case Kernel::kCopy:
       return Entry<Copy>::Address();
+    case Kernel::kRelayAllReduce:
+      return SelectAllReduce<Entry, RelayAllReduce>(variant);
+    case Kernel::kRelayReduceScatter:
+      return Entry<RelayExchange<true>>::Address();
+    case Kernel::kRelayCopy:
+      return Entry<RelayExchange<false>>::Address();
     case Kernel::kOneShotRmsNorm:
       return SelectRmsNorm<Entry, OneShotRmsNorm>(variant);
     case Kernel::kOneShotRows:
@@ -65,7 +72,8 @@ SimulatedGpus::SimulatedGpus(const Options& options) : gpus_(options.world) {
     gpu.args.status = &gpu.status;
     gpu.args.timeout_ticks = options.timeout_ticks;
     gpu.args.layout = MakeLayout(bytes, options.world, kLanes, kMaxCluster);
-    gpu.args.layout.push_only_bytes = kPushOnlyBytes;
+    gpu.args.layout.ranks_per_host_link = options.ranks_per_host_link;
+    if (options.ranks_per_host_link == 0) gpu.args.layout.push_only_bytes = kPushOnlyBytes;
     gpu.args.pipes = MakePipeLayout(gpu.args.layout, kPipeBytes, options.world);
     gpu.args.rank = rank;
     gpu.args.world = options.world;

@@ -20,6 +20,7 @@ class SimulatedGpus {
     uint32_t first_epoch = 0;
     uint32_t timeout_ticks = 60'000;
     uint64_t seed = 0;
+    uint32_t ranks_per_host_link = 0;
   };
 
   explicit SimulatedGpus(const Options& options);
