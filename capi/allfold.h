@@ -729,7 +729,7 @@ void allfold_comm_cancel_capture_scope(allfold_comm *comm);
 /**
  * Registers `size` bytes at `data`, so that large calls on them need no staging copy. Each rank
  * passes its own buffer, and keeps it allocated until it is unregistered. The whole CUDA allocation
- * around `data` is shared, and memory that cannot be shared stays staged. After a failure, a peer
+ * around `data` is shared, or each one that cuMemMap put there, and memory that cannot be shared stays staged. After a failure, a peer
  * may write to registered memory until its own kernel has returned. Collective; blocks.
  */
 allfold_error *allfold_comm_register_buffer(allfold_comm *comm, const void *data, size_t size);
@@ -761,7 +761,7 @@ allfold_error *allfold_comm_get_counters(const allfold_comm *comm, allfold_backe
                                          allfold_algorithm algorithm, uint64_t *calls,
                                          uint64_t *bytes);
 
-/** How many finished calls and replays ran on registered buffers, with no staging copy. */
+/** How many finished calls and replays ran on registered or symmetric buffers, with no copy. */
 allfold_error *allfold_comm_get_direct_calls(const allfold_comm *comm, uint64_t *calls);
 
 /**
@@ -774,6 +774,20 @@ allfold_error *allfold_comm_get_wait_time(const allfold_comm *comm, int32_t peer
 
 /** Allocates `size` bytes, not initialised, on a CUDA device or `ALLFOLD_DEVICE_CPU`. */
 allfold_error *allfold_buffer_new(int32_t device, size_t size, allfold_buffer **buffer);
+
+/**
+ * Allocates `size` bytes, not initialised, on the device of `comm`, which its other ranks map. Large
+ * calls need no staging copy where every rank's buffers lie in such memory. On a route that cannot
+ * use that, it is an ordinary buffer. Sizes may differ between ranks. If any rank lacks the memory,
+ * all get that error and `comm` stays usable.
+ *
+ * The buffer stays shared across a restart, and may outlive `comm`. Each rank frees its own whenever
+ * its calls on it have finished. A GPU gets the memory back when `comm` next allocates, registers,
+ * shuts down or is freed. After a failure, a peer's kernel may write to it until that kernel has
+ * returned. A forked child may only free it. Collective; blocks.
+ */
+allfold_error *allfold_buffer_new_symmetric(allfold_comm *comm, size_t size,
+                                            allfold_buffer **buffer);
 
 /** The buffer's address on its device, aligned to 256 bytes. NULL for NULL or an empty buffer. */
 void *allfold_buffer_get_data(const allfold_buffer *buffer);
@@ -795,7 +809,7 @@ allfold_error *allfold_buffer_write(allfold_buffer *buffer, size_t offset, const
 allfold_error *allfold_buffer_read(const allfold_buffer *buffer, size_t offset, size_t size,
                                    uintptr_t stream, void *destination);
 
-/** Releases a buffer. On a GPU this is `cudaFree`, which waits for all work on the device. */
+/** Releases a buffer. On a GPU this waits for all work on the device, as `cudaFree` does. */
 void allfold_buffer_free(allfold_buffer *buffer);
 
 /** Makes a stream on a CUDA device that does not synchronise with the default stream. */

@@ -12,7 +12,7 @@ using allfold::capi::Guard;
 using allfold::capi::NotNull;
 
 struct allfold_buffer {
-  allfold::device::Buffer buffer;
+  std::unique_ptr<allfold::device::Buffer> buffer;
 };
 
 struct allfold_stream {
@@ -32,16 +32,25 @@ int32_t allfold_device_count() { return allfold::device::Count(); }
 allfold_error* allfold_buffer_new(int32_t device, size_t size, allfold_buffer** buffer) {
   return Guard([&] {
     NotNull(buffer, "buffer");
-    *buffer = new allfold_buffer{{device, size}};
+    *buffer = new allfold_buffer{std::make_unique<allfold::device::Buffer>(device, size)};
+  });
+}
+
+allfold_error* allfold_buffer_new_symmetric(allfold_comm* comm, size_t size,
+                                            allfold_buffer** buffer) {
+  return Guard([&] {
+    allfold::Communicator& communicator = allfold::capi::Unwrap(comm);
+    NotNull(buffer, "buffer");
+    *buffer = new allfold_buffer{communicator.Change(&allfold::Registrations::NewSymmetric, size)};
   });
 }
 
 void* allfold_buffer_get_data(const allfold_buffer* buffer) {
-  return buffer != nullptr ? buffer->buffer.data() : nullptr;
+  return buffer != nullptr ? buffer->buffer->data() : nullptr;
 }
 
 size_t allfold_buffer_get_size(const allfold_buffer* buffer) {
-  return buffer != nullptr ? buffer->buffer.size() : 0;
+  return buffer != nullptr ? buffer->buffer->size() : 0;
 }
 
 allfold_error* allfold_buffer_write(allfold_buffer* buffer, size_t offset, const void* source,
@@ -49,7 +58,7 @@ allfold_error* allfold_buffer_write(allfold_buffer* buffer, size_t offset, const
   return Guard([&] {
     NotNull(buffer, "buffer");
     if (size != 0) NotNull(source, "source");
-    buffer->buffer.Write(offset, source, size, stream);
+    buffer->buffer->Write(offset, source, size, stream);
   });
 }
 
@@ -58,7 +67,7 @@ allfold_error* allfold_buffer_read(const allfold_buffer* buffer, size_t offset, 
   return Guard([&] {
     NotNull(buffer, "buffer");
     if (size != 0) NotNull(destination, "destination");
-    buffer->buffer.Read(offset, size, stream, destination);
+    buffer->buffer->Read(offset, size, stream, destination);
   });
 }
 

@@ -31,6 +31,13 @@ constexpr size_t kMostCalls = 200;
 constexpr const char* kTimeout = "30s";
 constexpr std::chrono::seconds kCaseLimit(120);
 
+struct Contender {
+  std::string name;
+  AllReduce all_reduce;
+  Buffer input{};  // Without these it gets ordinary ones.
+  Buffer output{};
+};
+
 // One rank's side of the harness. `control` lines the ranks up and collects their figures.
 class Harness {
  public:
@@ -40,9 +47,10 @@ class Harness {
         input_(Make<Buffer>(allfold_buffer_new, ALLFOLD_DEVICE_CPU, flags.sizes.back())),
         output_(Make<Buffer>(allfold_buffer_new, ALLFOLD_DEVICE_CPU, flags.sizes.back())) {}
 
-  Result Measure(const Case& what, const AllReduce& all_reduce) {
-    void* input = allfold_buffer_get_data(input_.get());
-    void* output = allfold_buffer_get_data(output_.get());
+  Result Measure(const Case& what, const Contender& contender) {
+    const AllReduce& all_reduce = contender.all_reduce;
+    void* input = allfold_buffer_get_data((contender.input ? contender.input : input_).get());
+    void* output = allfold_buffer_get_data((contender.output ? contender.output : output_).get());
     const size_t calls = std::clamp(kBytesPerRun / what.bytes, kLeastCalls, kMostCalls);
     Fill(what, input);
     for (size_t call = 0; call < calls; ++call) all_reduce(what, input, output);
@@ -98,11 +106,6 @@ class Harness {
   uint32_t seed_ = 0;
 };
 
-struct Contender {
-  std::string name;
-  AllReduce all_reduce;
-};
-
 // `ids` has one for the control communicator, then one for each tuning.
 int RunRank(const Flags& flags, const std::vector<Tuning>& tunings,
             const std::vector<allfold_unique_id>& ids, int rank, int ranks, const Mpi* mpi) {
@@ -117,6 +120,12 @@ int RunRank(const Flags& flags, const std::vector<Tuning>& tunings,
            Check(
                allfold_comm_all_reduce(comm, in, what.count(), what.dtype, ALLFOLD_OP_SUM, 0, out));
          }});
+    if (tuning.name != "allfold") continue;
+    const auto symmetric = [&] {
+      return Make<Buffer>(allfold_buffer_new_symmetric, comms.back().get(), flags.sizes.back());
+    };
+    contenders.push_back(
+        {"allfold_symmetric", contenders.back().all_reduce, symmetric(), symmetric()});
   }
   if (mpi != nullptr && flags.Selects("mpi")) {
     contenders.push_back({"mpi", std::bind_front(&Mpi::AllReduce, mpi)});
@@ -131,7 +140,7 @@ int RunRank(const Flags& flags, const std::vector<Tuning>& tunings,
       for (const Contender& contender : contenders) {
         suite.Add(what, contender.name, [&, what] {
           suite.Allow(kCaseLimit);
-          return harness.Measure(what, contender.all_reduce);
+          return harness.Measure(what, contender);
         });
       }
     }

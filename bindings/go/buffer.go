@@ -52,10 +52,34 @@ func NewBuffer[T Scalar](device Device, length int) (*Buffer[T], error) {
 	if err := take(capi.Allfold_buffer_new(b.memory.device, bytesOf[T](length), &pointer)); err != nil {
 		return nil, err
 	}
+	return b.own(pointer), nil
+}
+
+// NewSymmetricBuffer allocates length elements, not initialised, which the other ranks of comm map.
+// Large calls skip a staging copy where every rank's buffers are such. It may outlive comm, and each
+// rank closes its own when it likes. Collective.
+func NewSymmetricBuffer[T Scalar](ctx context.Context, comm *Comm, length int) (*Buffer[T], error) {
+	if comm == nil {
+		return nil, closed("the communicator")
+	}
+	b, err := newBuffer[T](comm.Device(), length)
+	if err != nil {
+		return nil, err
+	}
+	var pointer uintptr
+	if err := comm.block(ctx, func(comm uintptr) uintptr {
+		return capi.Allfold_buffer_new_symmetric(comm, bytesOf[T](length), &pointer)
+	}); err != nil {
+		return nil, err
+	}
+	return b.own(pointer), nil
+}
+
+func (b *Buffer[T]) own(pointer uintptr) *Buffer[T] {
 	b.memory.start = capi.Allfold_buffer_get_data(pointer)
 	b.length = int(capi.Allfold_buffer_get_size(pointer) / bytesOf[T](1))
 	b.memory.handle.open(pointer, capi.Allfold_buffer_free)
-	return b, nil
+	return b
 }
 
 // UnsafeBuffer wraps memory that another library allocated, for use in collectives. The caller
@@ -84,6 +108,16 @@ func (b *Buffer[T]) Len() int { return b.operand().length }
 // Address returns the first element's address on its device, for other libraries. It is valid until
 // the buffer is closed.
 func (b *Buffer[T]) Address() uintptr { return b.operand().address }
+
+// UnsafeElements returns the elements of a buffer on the CPU in place, and nil for any other or a
+// closed one. The slice must not be used once the buffer is closed.
+func (b *Buffer[T]) UnsafeElements() []T {
+	view := b.operand()
+	if !view.memory.handle.isOpen() || view.memory.device != cpuOrdinal {
+		return nil
+	}
+	return unsafe.Slice(*(**T)(unsafe.Pointer(&view.address)), view.length)
+}
 
 // Slice returns a view of the elements from low up to high. Closing a view closes the buffer and
 // all its views.

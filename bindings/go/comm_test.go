@@ -36,6 +36,26 @@ func TestUniqueIDHidesItsSecret(t *testing.T) {
 	equal(t, fmt.Sprint(id), "UniqueID(secret)")
 }
 
+func TestSymmetricBuffer(t *testing.T) {
+	const length = 30_000
+	joinTeam(t, 3, cpuConfig()).each(func(rank int, comm *allfold.Comm) {
+		buffer := must(allfold.NewSymmetricBuffer[int32](background, comm, length))
+		elements := buffer.UnsafeElements()
+		for i := range elements {
+			elements[i] = int32(i) << rank
+		}
+		ok(t, allfold.AllReduce(background, comm, elements, elements, allfold.Sum))
+		equal(t, must(comm.DirectCalls()), 1)
+		ok(t, comm.Close())
+		for i, sum := range must(buffer.Slice(5, length)).UnsafeElements() {
+			equal(t, sum, 7*int32(i+5))
+		}
+		fails(t, errOf(allfold.NewSymmetricBuffer[int32](background, comm, 1)), "closed", allfold.ErrClosed)
+		ok(t, buffer.Close())
+		equal(t, len(buffer.UnsafeElements()), 0)
+	})
+}
+
 func TestJoinEnv(t *testing.T) {
 	id := must(allfold.NewUniqueID(""))
 	t.Setenv("ALLFOLD_ID", string(must(id.MarshalText())))

@@ -103,7 +103,7 @@ func (c *Comm) WaitTime(peer int) (time.Duration, error) {
 	return time.Duration(nanoseconds), err
 }
 
-// DirectCalls returns how many finished calls and replays ran on registered buffers.
+// DirectCalls returns how many finished calls and replays ran on registered or symmetric buffers.
 func (c *Comm) DirectCalls() (calls uint64, err error) {
 	err = c.use(func(comm uintptr) uintptr { return capi.Allfold_comm_get_direct_calls(comm, &calls) })
 	return calls, err

@@ -131,6 +131,10 @@ static void *address_of(JNIEnv *env, jobject direct_buffer) {
   return (*env)->GetDirectBufferAddress(env, direct_buffer);
 }
 
+static jobject bytes_at(JNIEnv *env, void *address, size_t size) {
+  return (*env)->NewDirectByteBuffer(env, address, (jlong)size);
+}
+
 // The array is pinned for the copy alone, so a blocked call never holds up the garbage collector.
 static void copy_array(JNIEnv *env, jobject array, size_t offset, size_t size, void *memory,
                        bool to_array) {

@@ -17,6 +17,8 @@ allfold_cc_binary(
     name = "extension.so",
     srcs = [
         "allfold_wrap.c",
+        "arenas.c",
+        "arenas.h",
         "convert.c",
         "convert.h",
         "runtime.c",

@@ -1,6 +1,7 @@
 // Python's view of allfold.h. Functions keep their C names. Outputs become return values, errors
 // become exceptions, and each call runs without the GIL.
 %{
+#include "bindings/python/arenas.h"
 #include "bindings/python/convert.h"
 #include "bindings/python/runtime.h"
 %}
@@ -133,7 +134,7 @@ static void Free_##TYPE(void *pointer) { TYPE##_free(pointer); }
   $2 = NULL;
 }
 
-// These are entered with the GIL. runtime.h and convert.h describe them.
+// These are entered with the GIL. The headers above describe them.
 %ignore allfold_comm_abort;
 %ignore allfold_dtype_with_shape;
 %define %python_helper(NAME, FUNCTION, PARAMETERS...)
@@ -145,6 +146,8 @@ PyObject *FUNCTION(PARAMETERS);
 %python_helper(interrupt_calls, InterruptCalls, PyObject *comm)
 %python_helper(keep, Keep, PyObject *comm, PyObject *object)
 %python_helper(abort, Abort, PyObject *comm, PyObject *reason)
+%python_helper(open_arena, OpenArena, PyObject *buffer, int32_t device)
+%python_helper(close_arena, CloseArena, int32_t number)
 %python_helper(flush_log, FlushLog, void)
 %python_helper(buffer_address, BufferAddress, PyObject *exporter)
 %python_helper(is_writable, IsWritable, void *address)

@@ -41,7 +41,20 @@ class Registrar {
   virtual void ClearScopes() = 0;  // Collective.
   virtual void Register(const void* data, size_t size) = 0;  // Collective.
   virtual void Unregister(const void* data) = 0;             // Collective; `data` is registered.
-  virtual uint64_t DirectCalls() = 0;                        // Thread-safe.
+};
+
+// Makes the memory of symmetric buffers, which calls reach in place until it is released. It may be
+// released at any time, on any thread, and after the back end, and a restart keeps it shared.
+class Allocator {
+ public:
+  virtual ~Allocator() = default;
+
+  // Lets go of what any rank has released. Collective.
+  virtual void Reclaim() = 0;
+  // `size` is not 0.
+  virtual std::shared_ptr<void> Allocate(size_t size) = 0;
+  // Shows the peers what Allocate made. Memory that one cannot map stays staged. Collective.
+  virtual void ShareAllocated() = 0;
 };
 
 // A batch of messages on the CPU. It may outlive its back end.
@@ -112,7 +125,11 @@ class Backend {
   // stopped.
   virtual std::chrono::nanoseconds WaitTime(int /*peer*/) { return {}; }
 
+  // How many calls had no staging copy. Thread-safe, and also called while stopped.
+  virtual uint64_t DirectCalls() { return 0; }
+
   virtual Registrar* registrar() { return nullptr; }
+  virtual Allocator* allocator() { return nullptr; }  // Of at most one back end of a set.
   virtual Messenger* messenger() { return nullptr; }  // Of each running back end on the CPU.
 };
 

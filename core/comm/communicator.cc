@@ -363,9 +363,7 @@ Route Communicator::GetRoute(const Shape& shape) const {
 uint64_t Communicator::DirectCalls() const {
   lifecycle_.CheckProcess();
   uint64_t calls = 0;
-  lifecycle_.backends().ForEach([&](Backend& backend) {
-    if (Registrar* registrar = backend.registrar()) calls += registrar->DirectCalls();
-  });
+  lifecycle_.backends().ForEach([&](Backend& backend) { calls += backend.DirectCalls(); });
   return calls;
 }
 

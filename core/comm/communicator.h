@@ -79,10 +79,10 @@ class Communicator {
   void SetGroupsShutDown(bool shut_down);
 
   // Calls a method of Registrations, in its turn.
-  template <typename... Arguments>
-  void Change(void (Registrations::*method)(Arguments...), Arguments... arguments) {
+  template <typename Result, typename... Arguments>
+  Result Change(Result (Registrations::*method)(Arguments...), Arguments... arguments) {
     const Turn turn = AwaitTurn();
-    (registrations_.*method)(arguments...);
+    return (registrations_.*method)(arguments...);
   }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "core/base/trace.h"
 #include "core/comm/residence.h"
@@ -12,6 +13,12 @@ namespace allfold {
 void Registrations::ForEachRegistrar(const std::function<void(Registrar&)>& step) {
   lifecycle_.ForEachBackend([&](Backend& backend) {
     if (Registrar* registrar = backend.registrar()) step(*registrar);
+  });
+}
+
+void Registrations::ForEachAllocator(const std::function<void(Allocator&)>& step) {
+  lifecycle_.ForEachBackend([&](Backend& backend) {
+    if (Allocator* allocator = backend.allocator()) step(*allocator);
   });
 }
 
@@ -71,6 +78,36 @@ void Registrations::Unregister(const void* data) {
   }
   ForEachRegistrar([&](Registrar& registrar) { registrar.Unregister(data); });
   registered_.erase(found);
+}
+
+std::unique_ptr<device::Buffer> Registrations::NewSymmetric(size_t size) {
+  const TraceRange range("buffer_new_symmetric", size);
+  lifecycle_.CheckRunning();
+  ForEachAllocator(&Allocator::Reclaim);
+
+  // Running out of memory is an error on every rank, and no failure of the communicator.
+  const int device = lifecycle_.settings().device;
+  std::unique_ptr<device::Buffer> buffer;
+  std::string problem;
+  try {
+    const device::Scope scope(device);
+    lifecycle_.backends().ForEach([&](Backend& backend) {
+      Allocator* const allocator = backend.allocator();
+      if (allocator == nullptr || size == 0) return;
+      buffer = std::make_unique<device::Buffer>(device, size, allocator->Allocate(size));
+    });
+    if (!buffer) buffer = std::make_unique<device::Buffer>(device, size);
+  } catch (const Error& error) {
+    problem = static_cast<char>(error.code()) + std::string(Blame(lifecycle_.rank(), error).what());
+  }
+  const std::vector<std::string> problems =
+      lifecycle_.channel().AllGather("allocating a symmetric buffer", problem);
+  for (int rank = 0; rank < std::ssize(problems); ++rank) {
+    if (problems[rank].empty()) continue;
+    throw Error(static_cast<ErrorCode>(problems[rank][0]), problems[rank].substr(1), rank);
+  }
+  ForEachAllocator(&Allocator::ShareAllocated);
+  return buffer;
 }
 
 }  // namespace allfold

@@ -1,9 +1,13 @@
 #include "core/device/buffer.h"
 
+#include <unistd.h>
+
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
 #include <string>
+#include <tuple>
+#include <utility>
 
 #include "core/base/error.h"
 #include "core/config/settings.h"
@@ -30,8 +34,19 @@ Buffer::Buffer(int device, size_t size) : device_(device), size_(size) {
   }
 }
 
+Buffer::Buffer(int device, size_t size, std::shared_ptr<void> memory)
+    : device_(device),
+      size_(size),
+      data_(memory.get()),
+      adopted_(std::make_unique<std::shared_ptr<void>>(std::move(memory))),
+      adopter_(getpid()) {}
+
+bool Buffer::IsLostToFork() const { return adopted_ && adopter_ != getpid(); }
+
 Buffer::~Buffer() {
-  if (device_ == kCpuDevice) {
+  if (adopted_) {
+    if (IsLostToFork()) std::ignore = adopted_.release();
+  } else if (device_ == kCpuDevice) {
     std::free(data_);
   } else if (data_ != nullptr) {
     ReleaseOn(device_, [&] { Check(cudaFree(data_), "releasing a buffer"); });
@@ -47,6 +62,10 @@ void Buffer::Read(size_t offset, size_t size, uintptr_t stream, void* destinatio
 }
 
 void* Buffer::At(size_t offset, size_t size) const {
+  if (IsLostToFork()) {
+    throw Error(ErrorCode::kInvalidState,
+                "a symmetric buffer cannot be used in a process that was forked after it was made");
+  }
   if (offset > size_ || size > size_ - offset) {
     throw Error(ErrorCode::kInvalidArgument,
                 std::to_string(size) + " bytes at offset " + std::to_string(offset) +

@@ -51,6 +51,7 @@ const void* RmsNormKernel(const Variant& variant);
 cudaError_t LoadControlKernels();
 cudaError_t LoadLocalKernels();
 cudaError_t LoadPipeKernels();
+cudaError_t LoadRemapCheck();
 
 }  // namespace allfold::gpu
 

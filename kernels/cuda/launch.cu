@@ -43,6 +43,7 @@ cudaError_t LoadKernels() {
   }
   if (const cudaError_t error = LoadControlKernels()) return error;
   if (const cudaError_t error = LoadPipeKernels()) return error;
+  if (const cudaError_t error = LoadRemapCheck()) return error;
   return LoadLocalKernels();
 }
 

@@ -117,6 +117,7 @@ struct Progress {
   alignas(128) uint32_t failed;
   alignas(128) uint32_t eager_blocks;  // How many blocks of eager calls have finished.
   uint64_t direct_calls;
+  uint32_t remap_checks;  // How many blocks are inside the kernel of remap_check.h.
   LaneState lanes[kMaxLanes + kMaxPipeLanes];
 };
 

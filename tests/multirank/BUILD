@@ -19,6 +19,7 @@ allfold_cc_binary(
         "lifecycle.cc",
         "joining.cc",
         "process.cc",
+        "symmetric.cc",
         "two_levels.cc",
         "message_failure.cc",
         "failure.cc",

@@ -1,6 +1,7 @@
 // Capture scopes and registered buffers. They only ever add speed, so each scenario checks both
 // the results and how many calls went direct. On the CPU none do.
 #include <deque>
+#include <optional>
 
 #include "tests/support/batch.h"
 #include "tests/support/usage.h"
@@ -80,6 +81,131 @@ SCENARIO(Registration, MemoryWithoutAHandleStaysStaged, .cpu = "t2", .cuda = "t2
       Must(allfold_comm_unregister_buffer(comm.get(), memory->data()));
     }
   }
+}
+
+// Memory for batches in an expandable segment. Making and destroying it is together.
+class Expandable {
+ public:
+  static constexpr size_t kPages = 6;
+  // The input has pages 0 and 1 to itself, and shares 2 with the output, which goes on to page 4.
+  static constexpr Call kAcrossPages{.count = (9 << 18) + 3};
+
+  explicit Expandable(Rank& rank)
+      : rank_(rank), memory_(rank.Allocate(kPages * ExpandableSegment::kPageBytes)) {
+    rank.Quietly([&] { segment_.emplace(rank.device(), kPages); });
+    memory_->Redirect(segment_->data());
+  }
+  Expandable(const Expandable&) = delete;
+  Expandable& operator=(const Expandable&) = delete;
+  ~Expandable() {
+    rank_.Quietly([this] { segment_.reset(); });
+  }
+
+  Memory* memory() const { return memory_.get(); }
+
+  // Together.
+  void ReplaceOnLastRank(size_t page) {
+    rank_.Quietly([&] {
+      if (rank_.is_last()) segment_->Replace(page);
+    });
+  }
+  void SetRegistered(const Comm& comm, bool registered) const {
+    rank_.Quietly([&] {
+      Must(registered ? allfold_comm_register_buffer(comm.get(), memory_->data(), memory_->size())
+                      : allfold_comm_unregister_buffer(comm.get(), memory_->data()));
+    });
+  }
+
+ private:
+  Rank& rank_;
+  std::shared_ptr<Memory> memory_;
+  std::optional<ExpandableSegment> segment_;
+};
+
+SCENARIO(Registration, VirtualMemoryAcrossPages, .cuda = "t2 t3 t8 p2 m4") {
+  Comm comm = JoinChunked(rank);
+  const Expandable segment(rank);
+  const auto plain = rank.Allocate(segment.memory()->size());
+  for (const bool everywhere : {true, false}) {
+    Batch batch(comm, {kLarge, Expandable::kAcrossPages, {.count = 1 << 20, .in_place = true}},
+                everywhere || rank.is_last() ? segment.memory() : plain.get());
+    const auto graph = CaptureInScope(comm, batch);
+    ExpectDirect(3, comm, batch, graph.get());
+    ExpectDirect(3, comm, batch, graph.get());
+    Clear(comm);
+    ExpectDirect(0, comm, batch, graph.get());
+
+    segment.SetRegistered(comm, true);
+    ExpectDirect(everywhere ? 3 : 0, comm, batch);
+    ExpectDirect(everywhere ? 3 : 0, comm, batch, batch.Capture().get());
+    segment.SetRegistered(comm, false);
+    ExpectDirect(0, comm, batch);
+  }
+}
+
+// As engines do that give memory back while they sleep, and keep their graphs.
+SCENARIO(Registration, RemappedPagesMakeReplaysStaged, .cuda = "t3 p2") {
+  Comm comm = JoinChunked(rank);
+  Expandable segment(rank);
+  for (const bool in_place : {false, true}) {
+    Call call = Expandable::kAcrossPages;
+    call.in_place = in_place;
+    Batch batch(comm, {call}, segment.memory());
+    for (size_t page = 0; page < Expandable::kPages; ++page) {
+      const auto graph = CaptureInScope(comm, batch);  // With no clear since the last.
+      ExpectDirect(1, comm, batch, graph.get());
+      segment.ReplaceOnLastRank(page);
+      const uint64_t untouched = page > (in_place ? 2 : 4) ? 1 : 0;
+      ExpectDirect(untouched, comm, batch, graph.get());
+      ExpectDirect(untouched, comm, batch);
+    }
+    Clear(comm);
+  }
+}
+
+SCENARIO(Registration, RemappedPagesMakeEagerCallsStaged, .cuda = "t2 p2") {
+  Comm comm = JoinChunked(rank);
+  Expandable segment(rank);
+  Batch batch(comm, {kLarge, Expandable::kAcrossPages}, segment.memory());
+  segment.SetRegistered(comm, true);
+  ExpectDirect(2, comm, batch);
+  segment.ReplaceOnLastRank(3);
+  ExpectDirect(1, comm, batch);
+  segment.SetRegistered(comm, true);
+  ExpectDirect(2, comm, batch);
+  segment.SetRegistered(comm, false);
+  ExpectDirect(2, comm, batch);
+  segment.SetRegistered(comm, false);
+  ExpectDirect(0, comm, batch);
+}
+
+SCENARIO(Registration, TheLogSaysWhyMemoryStaysStaged, .cuda = "t2") {
+  static thread_local std::string lines;  // Of the calls that this rank's own thread makes.
+  const Config config = rank.Configure();
+  Must(allfold_config_set_log_callback(
+      config.get(), [](void*, allfold_log_level, const char* line) { lines += line; }, nullptr));
+  Comm comm;
+  Must(rank.TryJoin(config, comm));
+  for (const MemoryKind kind : {MemoryKind::kMapped, MemoryKind::kPooled}) {
+    const auto memory = rank.Allocate(kAllocation, kind);
+    lines.clear();
+    Must(allfold_comm_register_buffer(comm.get(), memory->data(), memory->size()));
+    Require(lines.find("stays staged: ") != std::string::npos, "a reason, not: " + lines);
+    Must(allfold_comm_unregister_buffer(comm.get(), memory->data()));
+  }
+}
+
+SCENARIO(Leaks, RegisteredPagesThatAreReplacedGoBack, .cuda = "p2") {
+  Comm comm = JoinChunked(rank);
+  Expandable segment(rank);
+  Batch batch(comm, {Expandable::kAcrossPages}, segment.memory());
+  Usage before;
+  for (int round = -2; round < 20; ++round) {
+    if (round == 0) rank.Quietly([&] { before = Usage::Measure(true); });
+    segment.ReplaceOnLastRank(2);
+    CaptureInScope(comm, batch);
+  }
+  rank.Quietly([&] { RequireFlat(before); });
 }
 
 SCENARIO(Registration, OldGraphsIgnoreReassignedSlots, .cpu = "t2", .cuda = "t2 p2") {

@@ -36,7 +36,7 @@ void Driver(const char* name, Arguments... arguments) {
   }
 }
 
-// As PyTorch's expandable segments do.
+// They cannot be exported.
 CUdeviceptr MapPages(int device, size_t bytes) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -165,6 +165,47 @@ Memory::Memory(int device, const Stream& stream, size_t bytes, MemoryKind kind)
   };
   data_ = static_cast<uint8_t*>(data);
   mirror_ = static_cast<uint8_t*>(mirror);
+}
+
+ExpandableSegment::ExpandableSegment(int device, size_t pages) : device_(device), handles_(pages) {
+  CUdeviceptr address = 0;
+  Driver<decltype(cuMemAddressReserve)>("cuMemAddressReserve", &address, 2 * pages * kPageBytes, 0,
+                                        0, 0);
+  data_ = reinterpret_cast<uint8_t*>(address);
+  for (size_t page = 0; page < pages; ++page) Map(page);
+}
+
+ExpandableSegment::~ExpandableSegment() {
+  for (size_t page = 0; page < handles_.size(); ++page) Unmap(page);
+  Driver<decltype(cuMemAddressFree)>("cuMemAddressFree", reinterpret_cast<CUdeviceptr>(data_),
+                                     2 * handles_.size() * kPageBytes);
+}
+
+void ExpandableSegment::Replace(size_t page) {
+  std::vector<uint8_t> contents(kPageBytes);
+  Cuda(cudaMemcpy(contents.data(), data_ + page * kPageBytes, kPageBytes, cudaMemcpyDefault));
+  Unmap(page);
+  Map(page);
+  Cuda(cudaMemcpy(data_ + page * kPageBytes, contents.data(), kPageBytes, cudaMemcpyDefault));
+  Cuda(cudaStreamSynchronize(nullptr));
+}
+
+void ExpandableSegment::Map(size_t page) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device_};
+  const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  const auto address = reinterpret_cast<CUdeviceptr>(data_ + page * kPageBytes);
+  Driver<decltype(cuMemCreate)>("cuMemCreate", &handles_[page], kPageBytes, &properties, 0);
+  Driver<decltype(cuMemMap)>("cuMemMap", address, kPageBytes, 0, handles_[page], 0);
+  Driver<decltype(cuMemSetAccess)>("cuMemSetAccess", address, kPageBytes, &access, 1);
+}
+
+void ExpandableSegment::Unmap(size_t page) {
+  Driver<decltype(cuMemUnmap)>(
+      "cuMemUnmap", reinterpret_cast<CUdeviceptr>(data_ + page * kPageBytes), kPageBytes);
+  Driver<decltype(cuMemRelease)>("cuMemRelease", handles_[page]);
 }
 
 Graph::Graph(const Stream& stream, std::function<void()> work, CaptureMode mode)

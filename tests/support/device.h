@@ -44,7 +44,7 @@ class Stream {
   std::function<void()> free_context_;
 };
 
-// From cudaMalloc, cudaMallocAsync and cuMemMap. Only the first has an IPC handle.
+// From cudaMalloc, cudaMallocAsync and cuMemMap. Only the first can be shared.
 enum class MemoryKind : uint8_t { kPlain, kPooled, kMapped };
 
 // One allocation, and a mirror of its start in host memory that kernels can reach.
@@ -61,6 +61,9 @@ class Memory {
   uint8_t* mirror() const { return mirror_; }
   size_t size() const { return size_; }
 
+  // Makes data() other memory of the same device and size, which the caller keeps.
+  void Redirect(void* data) { data_ = static_cast<uint8_t*>(data); }
+
   // Returns the offset of a mirrored range beyond all that are reserved.
   size_t Reserve(size_t bytes);
   void Release(size_t offset, size_t bytes);
@@ -74,6 +77,30 @@ class Memory {
   uint8_t* mirror_ = nullptr;
   std::function<void()> free_;
   std::vector<size_t> reserved_ends_;  // Ascending.
+};
+
+// As an expandable segment of PyTorch's: the start of a larger reservation, with a physical
+// allocation for each page, which can be exported.
+class ExpandableSegment {
+ public:
+  static constexpr size_t kPageBytes = size_t{2} << 20;
+
+  ExpandableSegment(int device, size_t pages);
+  ExpandableSegment(const ExpandableSegment&) = delete;
+  ExpandableSegment& operator=(const ExpandableSegment&) = delete;
+  ~ExpandableSegment();
+
+  uint8_t* data() const { return data_; }
+  // Puts a new allocation, with the same contents, at the page's addresses.
+  void Replace(size_t page);
+
+ private:
+  void Map(size_t page);
+  void Unmap(size_t page);
+
+  int device_;
+  uint8_t* data_ = nullptr;
+  std::vector<unsigned long long> handles_;
 };
 
 // The numbers are those of cudaStreamCaptureMode.

@@ -51,6 +51,10 @@ Memory::Memory(int device, const Stream&, size_t bytes, MemoryKind) : size_(Whol
   AllocateOnCpu();
 }
 
+ExpandableSegment::ExpandableSegment(int device, size_t) : device_(device) { NeedCuda(); }
+ExpandableSegment::~ExpandableSegment() {}  // NOLINT(modernize-use-equals-default)
+void ExpandableSegment::Replace(size_t) { NeedCuda(); }
+
 Graph::Graph(const Stream& stream, Work work, CaptureMode)
     : stream_(stream), work_(std::move(work)) {}
 Graph::~Graph() {}  // NOLINT(modernize-use-equals-default)

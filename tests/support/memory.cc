@@ -21,8 +21,8 @@ void Memory::AllocateOnCpu() {
   mirror_ = static_cast<uint8_t*>(std::aligned_alloc(256, std::min(size_, kMaxMirror)));
   Require(data_ != nullptr && mirror_ != nullptr, Text(size_, " bytes of free memory"));
   if (size_ > kMaxMirror) madvise(data_, size_, MADV_HUGEPAGE);
-  free_ = [this] {
-    std::free(data_);
+  free_ = [this, data = data_] {
+    std::free(data);
     std::free(mirror_);
   };
 }

@@ -301,7 +301,7 @@ class Communicator(Messages):
 
     @property
     def direct_calls(self) -> int:
-        """How many finished calls and replays ran on registered buffers."""
+        """How many finished calls and replays ran on registered or symmetric buffers."""
         return c.allfold_comm_get_direct_calls(self._handle)
 
 

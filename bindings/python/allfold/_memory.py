@@ -1,9 +1,11 @@
 """Memory that belongs to no framework: raw addresses and the library's own buffers."""
 
+import builtins
+import ctypes
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from allfold import _allfold as c
 from allfold._dtypes import dtype_of
@@ -13,6 +15,9 @@ from allfold._names import CPU, device_name, device_number
 from allfold._operand import FlatOperand, Operand, wrong_device
 from allfold._protocols import read_buffer
 from allfold._streams import stream_or_current
+
+if TYPE_CHECKING:
+    from allfold._communicator import Communicator
 
 
 class View:
@@ -55,6 +60,16 @@ class Buffer(Resource):
         self._device = device_number(device)
         self._handle = c.allfold_buffer_new(self._device, size)
 
+    @classmethod
+    def symmetric(cls, comm: "Communicator", size: int) -> "Buffer":
+        """A buffer that the ranks of `comm` map, which spares large calls a copy. Collective."""
+        if not hasattr(comm, "world_size"):
+            raise TypeError(f"comm must be a Communicator, not {type(comm).__name__}")
+        buffer = cls.__new__(cls)
+        buffer._device = comm._device
+        buffer._handle = c.allfold_buffer_new_symmetric(comm._handle, size)
+        return buffer
+
     @property
     def address(self) -> int:
         return c.allfold_buffer_get_data(self._handle)
@@ -79,6 +94,14 @@ class Buffer(Resource):
         self._check_range(offset, view._operand.count * element_size)
         view._buffer = self
         return view
+
+    def memoryview(self) -> builtins.memoryview:
+        """The bytes on the CPU, for `frombuffer` of NumPy or PyTorch. It keeps them allocated."""
+        if self._device != CPU:
+            raise InvalidArgumentError(f"the buffer is on {self.device}; use read and write")
+        array: Any = (ctypes.c_uint8 * self.size).from_address(self.address)
+        array.owner = self._handle
+        return memoryview(array).cast("B") if self.size else memoryview(bytearray())
 
     def write(self, data: Any, offset: int = 0, *, stream: Any = None) -> None:
         """Copies a bytes-like object or a NumPy array in, after the work on `stream`, and waits."""

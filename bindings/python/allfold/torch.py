@@ -16,6 +16,7 @@ from allfold._communicator import Communicator
 from allfold._names import Op, op_name
 from allfold._torch_join import from_process_group, from_store
 from allfold._torch_operators import without_gradient
+from allfold._torch_pool import memory_pool
 
 __all__ = [
     "all_gather",
@@ -29,6 +30,7 @@ __all__ = [
     "broadcast",
     "from_process_group",
     "from_store",
+    "memory_pool",
     "receive",
     "reduce_scatter",
     "scatter",

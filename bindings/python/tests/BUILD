@@ -19,6 +19,8 @@ allfold_py_test(name = "messages_test")
 
 allfold_py_test(name = "process_test")
 
+allfold_py_test(name = "symmetric_test")
+
 allfold_py_test(
     name = "protocols_test",
     data = ["places.py"],

@@ -44,6 +44,10 @@ def ranks() -> Iterator[list[Rank]]:
     gc.collect()  # Freeing device memory amid the next test's calls would wait for them.
 
 
+def can_go_direct(comm: allfold.Communicator) -> bool:
+    return "host memory" not in comm.route("all_reduce", COUNT, "float32").reason
+
+
 def fill(ranks: list[Rank], seed: int, *shape: int) -> list[np.ndarray]:
     inputs = [random_array(2 * seed + index, shape, "f4") for index in range(2)]
     for rank, x in zip(ranks, inputs, strict=True):
@@ -98,7 +102,9 @@ def test_a_graph_across_a_restart(ranks: list[Rank], count: int) -> None:
         rank.stream.wait()
     for seed in range(3):
         if seed == 2:
-            assert (ranks[0].comm.direct_calls > 0) == (count == COUNT)
+            assert (ranks[0].comm.direct_calls > 0) == (
+                count == COUNT and can_go_direct(ranks[0].comm)
+            )
             in_threads(2, lambda index: ranks[index].comm.shutdown())
             in_threads(2, lambda index: ranks[index].comm.restart())
         inputs = fill(ranks, seed, count)
@@ -203,7 +209,7 @@ def test_the_cuda_array_interface_and_registration(ranks: list[Rank]) -> None:
         rank.comm.all_reduce(Foreign(rank.input, rank.stream), Foreign(rank.output, rank.stream))
     for rank in ranks:
         assert_same(rank.result(COUNT), reduced(inputs))
-        assert rank.comm.direct_calls > 0
+        assert (rank.comm.direct_calls > 0) == can_go_direct(rank.comm)
     inputs, others = fill(ranks, 1, COUNT), [allfold.Stream(0) for _ in ranks]
 
     def reduce_across_streams(index: int) -> bool:

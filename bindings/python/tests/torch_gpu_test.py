@@ -11,7 +11,7 @@ from support import run_processes, skip_without_gpu
 # By whether the allocator uses expandable segments. One compile takes longer than all the rest.
 CHECKS = {
     False: ["captured", "compiled"],
-    True: ["eager", "captured", "tensors", "current_stream", "layouts", "requests"],
+    True: ["eager", "captured", "tensors", "current_stream", "layouts", "requests", "pool"],
 }
 
 

@@ -211,6 +211,11 @@ def current_stream(comm: Communicator) -> None:
     same(x, xs.sum(0))
 
 
+def goes_direct(comm: Communicator, x: Tensor) -> bool:
+    route = comm.route("all_reduce", len(x), x.dtype)
+    return route.algorithm == "chunked" and "host memory" not in route.reason
+
+
 def captured(comm: Communicator) -> None:
     """A small call, a large one and one of PyTorch's own NCCL, in one graph."""
     small, large = (torch.zeros(size, device=DEVICE) for size in (1024, 6 << 20))
@@ -235,9 +240,49 @@ def captured(comm: Communicator) -> None:
         same(results[0], smalls.sum(0) * 4)
         same(results[1], (larges + 1).sum(0))
     expandable = any(part["is_expandable"] for part in torch.cuda.memory_snapshot())
-    chunked = comm.route("all_reduce", len(large), "float32").algorithm == "chunked"
+    chunked = goes_direct(comm, large)
     print(f"expandable {expandable}, chunked {chunked}, direct {comm.direct_calls - before}")
-    assert (comm.direct_calls > before) == (chunked and not expandable)
+    assert (comm.direct_calls > before) == chunked
+
+
+def pool(comm: Communicator) -> None:
+    """Its tensors go direct, eagerly and in a graph with no scope, and outlive it."""
+    if DEVICE.type == "cpu":
+        with pytest.raises(allfold.InvalidArgumentError, match="frombuffer"):
+            at.memory_pool(comm, 1 << 30)
+        return
+    xs, before = both(0, 6 << 20), comm.direct_calls
+    memory = at.memory_pool(comm, 128 << 20)
+    with torch.cuda.use_mem_pool(memory):
+        others = [torch.empty(5 << 20, device=DEVICE) for _ in range(comm.rank)]
+        x = xs[comm.rank].clone()
+        y = at.all_reduce(comm, x)
+    comm.wait()
+    same(y, xs.sum(0))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool=memory.id, capture_error_mode="thread_local"):
+        y = comm.all_reduce(x * 2)
+    graph.replay()
+    comm.wait()
+    same(y, xs.sum(0) * 2)
+    with pytest.raises(torch.OutOfMemoryError), torch.cuda.use_mem_pool(memory):
+        torch.empty(128 << 20, device=DEVICE)
+    del graph, memory, others, y
+    torch.cuda.empty_cache()
+    comm.all_reduce(x)
+    comm.wait()
+    same(x, xs.sum(0))
+    assert comm.direct_calls == before + (3 if goes_direct(comm, x) else 0)
+    del x
+    torch.cuda.empty_cache()
+
+
+def symmetric(comm: Communicator) -> None:
+    xs, before = both(0, 100_000), comm.direct_calls
+    buffer = allfold.Buffer.symmetric(comm, xs[0].nbytes)
+    x = torch.frombuffer(buffer.memoryview(), dtype=xs.dtype).copy_(xs[comm.rank])
+    same(comm.all_reduce(x), xs.sum(0))
+    assert comm.direct_calls == before + 1
 
 
 def main() -> None:

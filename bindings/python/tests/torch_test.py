@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import run_processes
 
-CHECKS = ["tensors", "eager", "subgroup", "order", "compiled"]
+CHECKS = ["tensors", "eager", "subgroup", "order", "compiled", "pool", "symmetric"]
 
 
 @pytest.fixture(scope="module")

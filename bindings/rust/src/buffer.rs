@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::mem::{size_of, size_of_val};
 use std::ptr::{null_mut, NonNull};
 
+use crate::comm::Comm;
 use crate::element::Element;
 use crate::error::{check, invalid, Result};
 use crate::machine::Device;
@@ -28,13 +29,16 @@ unsafe impl<T: Element> Sync for Buffer<T> {}
 impl<T: Element> Buffer<T> {
     /// Allocates `len` zeros.
     pub fn zeroed(device: Device, len: usize) -> Result<Self> {
-        const CHUNK_BYTES: usize = 1 << 20;
-        let mut buffer = Self::uninitialised(device, len)?;
-        let zeros = vec![T::default(); len.min(CHUNK_BYTES / size_of::<T>())];
-        for offset in (0..len).step_by(zeros.len().max(1)) {
-            buffer.write(offset, &zeros[..zeros.len().min(len - offset)], StreamRef::DEFAULT)?;
-        }
-        Ok(buffer)
+        Self::uninitialised(device, len)?.cleared()
+    }
+
+    /// Allocates `len` zeros that the other ranks of `comm` map. Large calls need no staging copy
+    /// where every rank's data is in such buffers. It may outlive `comm`. Collective.
+    pub fn symmetric(comm: &Comm, len: usize) -> Result<Self> {
+        // SAFETY: the handle is valid, and the output is a place for one.
+        let new =
+            |size, raw| Ok(unsafe { sys::allfold_buffer_new_symmetric(comm.as_raw(), size, raw) });
+        Self::made_by(comm.device(), len, new)?.cleared()
     }
 
     /// Allocates a copy of `values`.
@@ -44,15 +48,36 @@ impl<T: Element> Buffer<T> {
         Ok(buffer)
     }
 
-    /// The caller writes all of it before anyone else sees it.
+    fn cleared(mut self) -> Result<Self> {
+        const CHUNK_BYTES: usize = 1 << 20;
+        let len = self.len;
+        let zeros = vec![T::default(); len.min(CHUNK_BYTES / size_of::<T>())];
+        for offset in (0..len).step_by(zeros.len().max(1)) {
+            self.write(offset, &zeros[..zeros.len().min(len - offset)], StreamRef::DEFAULT)?;
+        }
+        Ok(self)
+    }
+
     fn uninitialised(device: Device, len: usize) -> Result<Self> {
+        // SAFETY: the output is a place for a handle.
+        let new = |size, raw| Ok(unsafe { sys::allfold_buffer_new(device.to_raw()?, size, raw) });
+        Self::made_by(device, len, new)
+    }
+
+    /// The caller writes all of it before anyone else sees it.
+    fn made_by(
+        device: Device,
+        len: usize,
+        new: impl FnOnce(usize, *mut *mut sys::allfold_buffer) -> Result<*mut sys::allfold_error>,
+    ) -> Result<Self> {
         let size = len
             .checked_mul(size_of::<T>())
             .ok_or_else(|| invalid(format!("the size of {len} elements overflows")))?;
         let mut raw = null_mut();
-        // SAFETY: on success the handle is set.
+        let error = new(size, &mut raw)?;
+        // SAFETY: the error is ours, and on success the handle is set.
         let raw = unsafe {
-            check(sys::allfold_buffer_new(device.to_raw()?, size, &mut raw))?;
+            check(error)?;
             NonNull::new_unchecked(raw)
         };
         Ok(Self { raw, len, device, elements: PhantomData })
@@ -80,6 +105,21 @@ impl<T: Element> Buffer<T> {
         unsafe {
             let data = sys::allfold_buffer_get_data(self.raw.as_ptr());
             Span::on(self.device, data.cast::<T>(), self.len)
+        }
+    }
+
+    /// The elements in place, if they are on the CPU.
+    pub fn as_mut_slice(&mut self) -> Option<&mut [T]> {
+        if self.device != Device::Cpu {
+            return None;
+        }
+        // SAFETY: the elements are initialised and aligned, and no peer writes to them on the CPU.
+        unsafe {
+            let data = NonNull::new(sys::allfold_buffer_get_data(self.raw.as_ptr()).cast::<T>());
+            Some(std::slice::from_raw_parts_mut(
+                data.unwrap_or(NonNull::dangling()).as_ptr(),
+                self.len,
+            ))
         }
     }
 

@@ -139,7 +139,7 @@ impl Comm {
         Ok(Counters { calls, bytes })
     }
 
-    /// How many finished calls and replays ran on registered memory, with no staging copy.
+    /// How many finished calls and replays ran on registered or symmetric memory, with no copy.
     pub fn direct_calls(&self) -> Result<u64> {
         let mut calls = 0;
         // SAFETY: the handle is valid.

@@ -436,6 +436,11 @@ extern "C" {
         size: size_t,
         buffer: *mut *mut allfold_buffer,
     ) -> *mut allfold_error;
+    pub fn allfold_buffer_new_symmetric(
+        comm: *mut allfold_comm,
+        size: size_t,
+        buffer: *mut *mut allfold_buffer,
+    ) -> *mut allfold_error;
     pub fn allfold_buffer_get_data(buffer: *const allfold_buffer) -> *mut c_void;
     pub fn allfold_buffer_get_size(buffer: *const allfold_buffer) -> size_t;
     pub fn allfold_buffer_write(

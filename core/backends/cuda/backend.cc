@@ -44,7 +44,10 @@ class CudaBackend final : public Backend {
         abort_kernels_(context.health,
                        [this](const Error&) { std::atomic_ref(status_.abort).store(1); }) {}
 
-  void Start() override { Connect(context_, *resources_); }
+  void Start() override {
+    Connect(context_, *resources_);
+    registry_.Restore();
+  }
 
   void Stop() override {
     Drain();
@@ -102,7 +105,18 @@ class CudaBackend final : public Backend {
     return std::chrono::nanoseconds(std::atomic_ref(status_.waited[peer]).load());
   }
 
+  uint64_t DirectCalls() override {
+    const device::Scope scope(resources_->device);
+    uint64_t calls = 0;
+    device::Check(cudaMemcpyAsync(&calls, &resources_->state->device->progress.direct_calls,
+                                  sizeof(calls), cudaMemcpyDeviceToHost, resources_->stream.get()),
+                  "counting direct calls");
+    resources_->Finish("counting direct calls");
+    return calls;
+  }
+
   Registrar* registrar() override { return &registry_; }
+  Allocator* allocator() override { return &registry_; }
 
  private:
   int rank() const { return resources_->args.rank; }
@@ -122,12 +136,12 @@ class CudaBackend final : public Backend {
   void Enqueue(const Call& call, Algorithm algorithm) {
     cudaStream_t stream = device::AsStream(call.stream);
     gpu::Args shared = resources_->args;
-    if (call.shape.traits().reduces &&
-        MayGoDirect(algorithm, OutputBytes(call.shape, shared.world), shared)) {
-      shared.input_region = registry_.Locate(call.input, call.captured);
-      shared.output_region = call.output == call.input
-                                 ? shared.input_region
-                                 : registry_.Locate(call.output, call.captured);
+    const uint64_t bytes = OutputBytes(call.shape, shared.world);
+    if (call.shape.traits().reduces && MayGoDirect(algorithm, bytes, shared)) {
+      if (const auto check =
+              registry_.Locate(call.input, call.output, bytes, call.captured, shared)) {
+        device::Check(gpu::LaunchRemapCheck(shared, *check, stream), "launching a collective");
+      }
     }
     const auto fits = [&](const gpu::Plan& plan) { return ClusterFits(call, plan); };
     ForEachLaunch(call, algorithm, shared, fits, [&](const gpu::Plan& plan, const gpu::Args& args) {
@@ -181,7 +195,7 @@ class CudaBackend final : public Backend {
       context_.health.Check();
       // Every call uses a first lane, whose `left` moves on between the kernels of a replay.
       const uint32_t left = progress.lanes[0].left + progress.lanes[gpu::kMaxLanes].left;
-      const bool idle = resources_->IsIdle(progress);
+      const bool idle = resources_->IsIdle(progress) && progress.remap_checks == 0;
       if (idle && idle_at == left) return;
       idle_at = idle ? std::optional(left) : std::nullopt;
       if (idle) continue;

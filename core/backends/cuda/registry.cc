@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <mutex>
+#include <ranges>
 #include <utility>
 
+#include "core/backends/cuda/imports.h"
 #include "core/base/log.h"
+#include "core/device/runtime.h"
 
 namespace allfold::cuda {
 namespace {
@@ -26,13 +28,19 @@ std::vector<T> FromBytes(const std::string& bytes) {
   return values;
 }
 
-// Lets the current device reach memory that cudaMalloc gave another thread of this process.
-bool EnableAccessTo(uint64_t address, int own_device) {
-  const auto allocation = device::FindAllocation(std::bit_cast<const void*>(address));
-  if (!allocation) return false;
-  if (allocation->device == own_device) return true;
-  const cudaError_t result = cudaDeviceEnablePeerAccess(allocation->device, 0);
-  return result == cudaSuccess || result == cudaErrorPeerAccessAlreadyEnabled;
+// Leaves out of the input what lies in the mappings that the output's probes vouch for.
+void SkipProbedPages(const Pages& pages, gpu::RemapCheck& check) {
+  const uint64_t begin = pages.MappingAt(check.probed.address).base;
+  const Pages::Mapping& last = pages.MappingAt(check.probed.address + check.probed.bytes - 1);
+  gpu::RemapCheck::Range& input = check.compared;
+  if (input.address < begin) {
+    input.bytes = std::min(input.bytes, begin - input.address);
+  } else if (input.address < last.base + last.bytes) {
+    const uint64_t skipped = std::min(input.bytes, last.base + last.bytes - input.address);
+    input.address += skipped;
+    input.region.offset += skipped;
+    input.bytes -= skipped;
+  }
 }
 
 }  // namespace
@@ -43,35 +51,93 @@ Registry::Registry(const BackendContext& context, Resources& resources, std::fun
   for (int index = std::min(size, gpu::kMaxRegions); index-- > 0;) free_indices_.push_back(index);
 }
 
-gpu::RegionRef Registry::Locate(const void* data, bool captured) {
+std::optional<gpu::RemapCheck> Registry::Locate(const void* input, const void* output,
+                                                uint64_t bytes, bool captured, gpu::Args& args) {
   const bool record = captured && in_scope_;
-  if (!record && entries_.empty()) return {};
-  const auto allocation = device::FindAllocation(data);
-  if (!allocation || (!record && !entries_.contains(allocation->id))) return {};
-  Entry* const entry = FindOrAdd(*allocation);
-  if (entry == nullptr) return {};
-  entry->in_open_scope |= record;
-  return {allocation->id, reinterpret_cast<uintptr_t>(data) - entry->base, entry->index};
+  if (!record && entries_.empty()) return std::nullopt;
+  const auto locate = [&](const void* data, gpu::RegionRef& region) -> const Entry* {
+    Entry* const entry = record ? FindOrAdd(data, bytes) : Find(data, bytes, false);
+    if (entry == nullptr) return nullptr;
+    entry->in_open_scope |= record;
+    region = {entry->key, reinterpret_cast<uintptr_t>(data) - entry->base, entry->index};
+    return entry;
+  };
+  const Entry* const from = locate(input, args.input_region);
+  args.output_region = output == input ? args.input_region : gpu::RegionRef{};
+  const Entry* const to = output == input ? from : locate(output, args.output_region);
+  if (!captured || from == nullptr || to == nullptr) return std::nullopt;
+
+  const auto range = [&](const Entry& entry, const gpu::RegionRef& region) {
+    return gpu::RemapCheck::Range{region, entry.base + region.offset,
+                                  entry.pages && !entry.symmetric ? bytes : 0};
+  };
+  gpu::RemapCheck check = {range(*from, args.input_region), range(*to, args.output_region), 0};
+  // Such a call is staged anyway.
+  if ((check.compared.address | check.probed.address) % sizeof(gpu::Vec) != 0) return std::nullopt;
+  if (check.probed.bytes != 0) {
+    uint64_t bits = uint64_t{1} << 30;
+    for (const Pages::Mapping& mapping : to->pages->mappings()) bits |= mapping.base;
+    check.probe_stride = uint64_t{1} << std::countr_zero(bits);
+    // Both entries had the same pages there just now.
+    SkipProbedPages(*to->pages, check);
+  }
+  if (check.compared.bytes == 0 && check.probed.bytes == 0) return std::nullopt;
+  return check;
 }
 
-Registry::Entry* Registry::FindOrAdd(const device::Allocation& allocation) {
-  if (const auto found = entries_.find(allocation.id); found != entries_.end()) {
-    return &found->second;
+Registry::Entry* Registry::Find(const void* data, size_t size, bool to_keep) {
+  const auto allocation = device::FindAllocation(data);
+  if (!allocation) return nullptr;
+  if (allocation->legacy_ipc) {
+    const auto found = entries_.find(allocation->id);
+    return found == entries_.end() ? nullptr : &found->second;
   }
-  if (context_.host_memory || !allocation.legacy_ipc || free_indices_.empty()) return nullptr;
-  Entry& entry = entries_[allocation.id] = {.index = free_indices_.back(), .base = allocation.base};
+  for (auto& [key, entry] : entries_) {
+    if (!entry.pages || !entry.pages->Back(reinterpret_cast<uintptr_t>(data), size)) continue;
+    if (!to_keep || !entry.IsStale()) return &entry;
+  }
+  return nullptr;
+}
+
+Registry::Entry* Registry::FindOrAdd(const void* data, size_t size) {
+  if (context_.host_memory) return Refuse("the ranks exchange their data through host memory");
+  if (Entry* const entry = Find(data, size, /*to_keep=*/true)) return entry;
+  const auto allocation = device::FindAllocation(data);
+  if (!allocation) return Refuse("it is mapped only while its graph runs");
+  if (free_indices_.empty()) return Refuse("the table of registered allocations is full");
+  Entry entry = {.key = allocation->id, .index = free_indices_.back(), .base = allocation->base};
+  if (!allocation->legacy_ipc) {
+    try {
+      entry.base = entry.pages.emplace(reinterpret_cast<uintptr_t>(data), size).begin();
+    } catch (const Error& error) {
+      return Refuse(error.what());
+    }
+    entry.key = next_pages_key_++;
+  }
   free_indices_.pop_back();
-  return &entry;
+  const uint64_t key = entry.key;
+  return &entries_.emplace(key, std::move(entry)).first->second;
+}
+
+Registry::Entry* Registry::Refuse(const std::string& reason) {
+  if (refusals_.insert(reason).second) {
+    Log(context_.settings, context_.channel.rank(), LogLevel::kInfo,
+        "a buffer stays staged: " + reason);
+  }
+  return nullptr;
 }
 
 void Registry::EndScope() {
   // The scope closes whatever happens, and it keeps nothing unless every rank ended it.
+  bool ended = false;
   try {
-    LeaveScope(Share(kEndScope));
+    ended = Share(kEndScope);
   } catch (...) {
     LeaveScope(false);
     throw;
   }
+  LeaveScope(ended);
+  if (ended) Reclaim();
 }
 
 void Registry::CancelScope() {
@@ -98,51 +164,90 @@ void Registry::ClearScopes() {
   Withdraw("clearing captures");
 }
 
-void Registry::Register(const void* data, size_t /*size*/) {
-  const auto allocation = device::FindAllocation(data);
-  Entry* const entry = allocation ? FindOrAdd(*allocation) : nullptr;
-  if (allocation && entry != nullptr) {
+void Registry::Register(const void* data, size_t size) {
+  if (Entry* const entry = FindOrAdd(data, size)) {
     ++entry->registrations;
-    registered_.emplace(data, allocation->id);
+    registered_.emplace(data, entry->key);
   }
   Share("registering a buffer");
+  Reclaim();
 }
 
 void Registry::Unregister(const void* data) {
   if (const auto found = registered_.find(data); found != registered_.end()) {
-    --entries_.at(found->second).registrations;
+    // A stale entry has gone already.
+    if (const auto entry = entries_.find(found->second); entry != entries_.end()) {
+      --entry->second.registrations;
+    }
     registered_.erase(found);
   }
   Withdraw("unregistering a buffer");
 }
 
+void Registry::Reclaim() {
+  constexpr const char* kTopic = "releasing freed buffers";
+  const uint8_t stale = std::ranges::any_of(entries_ | std::views::values, &Entry::IsStale) ? 1 : 0;
+  if (std::ranges::max(context_.channel.AllGatherValue(kTopic, stale)) != 0) Withdraw(kTopic);
+}
+
+std::shared_ptr<void> Registry::Allocate(size_t size) {
+  std::shared_ptr<void> memory = AllocateExportable(resources_.device, size);
+  symmetric_.push_back({memory, size});
+  return memory;
+}
+
+void Registry::ShareAllocated() {
+  has_allocated_ = true;
+  std::erase_if(symmetric_, [](const Symmetric& buffer) { return buffer.memory.expired(); });
+  // If another thread frees one meanwhile, its wait for the device comes after the peers' steps.
+  std::vector<std::shared_ptr<void>> held;
+  for (const Symmetric& buffer : symmetric_) {
+    if (!held.emplace_back(buffer.memory.lock())) continue;
+    Entry* const entry = FindOrAdd(held.back().get(), buffer.size);
+    if (entry != nullptr && !std::exchange(entry->symmetric, true)) ++entry->registrations;
+  }
+  Share("sharing a symmetric buffer");
+}
+
+void Registry::Restore() {
+  if (has_allocated_) ShareAllocated();
+}
+
 bool Registry::Share(const char* topic) {
   bootstrap::Channel& channel = context_.channel;
-  const int rank = channel.rank();
   std::vector<Offer> offers;
+  std::vector<const Pages::Mapping*> mappings;
   for (const auto& [key, entry] : entries_) {
-    if (entry.offered) continue;
     // It may have been freed since it was recorded.
-    void* const base = std::bit_cast<void*>(entry.base);
-    const auto allocation = device::FindAllocation(base);
-    Offer offer = {key, entry.base, {}};
-    if (allocation && allocation->id == key &&
-        cudaIpcGetMemHandle(&offer.handle, base) == cudaSuccess) {
-      offers.push_back(offer);
+    if (entry.offered || entry.IsStale()) continue;
+    Offer offer = {key, entry.base, 0, 0, {}};
+    if (entry.pages) {
+      offer.bytes = entry.pages->end() - entry.base;
+      offer.mappings = entry.pages->mappings().size();
+      for (const Pages::Mapping& mapping : entry.pages->mappings()) mappings.push_back(&mapping);
+    } else {
+      void* const base = std::bit_cast<void*>(entry.base);
+      const auto allocation = device::FindAllocation(base);
+      if (!allocation || allocation->id != key) continue;
+      if (cudaIpcGetMemHandle(&offer.handle, base) != cudaSuccess) {
+        Refuse(std::string("it has no IPC handle: ") + cudaGetErrorString(cudaGetLastError()));
+        continue;
+      }
     }
+    offers.push_back(offer);
   }
-  const std::vector<std::string> offered = channel.AllGather(topic, AsBytes(offers));
-  if (std::ranges::find(offered, kCancelled) != offered.end()) return false;
+  refusals_.clear();
+  std::vector<std::vector<Offer>> offered;
+  size_t own_first = 0;
+  for (const std::string& bytes : channel.AllGather(topic, AsBytes(offers))) {
+    if (bytes == kCancelled) return false;
+    offered.push_back(FromBytes<Offer>(bytes));
+    if (std::ssize(offered) <= channel.rank()) own_first += offered.back().size();
+  }
 
   // Every rank answers with its own address for each offer of each rank, or 0.
-  std::vector<uint64_t> addresses;
-  size_t own_first = 0;
-  for (int owner = 0; owner < channel.size(); ++owner) {
-    if (owner == rank) own_first = addresses.size();
-    for (const Offer& offer : FromBytes<Offer>(offered[owner])) {
-      addresses.push_back(Import(owner, offer));
-    }
-  }
+  const std::vector<uint64_t> addresses =
+      ImportOffers(context_, resources_, topic, offered, mappings);
   std::vector<std::vector<uint64_t>> answers;
   for (const std::string& bytes : channel.AllGather(topic, AsBytes(addresses))) {
     answers.push_back(FromBytes<uint64_t>(bytes));
@@ -156,7 +261,7 @@ bool Registry::Share(const char* topic) {
       region.addresses[peer] = answers[peer].at(own_first + i);
     }
     if (std::count(region.addresses, region.addresses + channel.size(), 0) != 0) {
-      Log(context_.settings, rank, LogLevel::kInfo, "a peer cannot map a buffer; it stays staged");
+      Refuse("a rank cannot map it");
       continue;
     }
     WriteRegion(entry.index, region, sizeof(region));  // The addresses are there before the key.
@@ -165,27 +270,12 @@ bool Registry::Share(const char* topic) {
   return true;
 }
 
-uint64_t Registry::Import(int peer, const Offer& offer) {
-  const std::vector<Placement>& ranks = context_.topology.ranks;
-  if (ranks[peer].process == ranks[context_.channel.rank()].process) {
-    return EnableAccessTo(offer.base, resources_.device) ? offer.base : 0;
-  }
-  // Ranks that share a context open the same handle, and at the same moment one of them can fail.
-  static std::mutex opening;
-  const std::scoped_lock lock(opening);
-  void* address = nullptr;
-  if (cudaIpcOpenMemHandle(&address, offer.handle, cudaIpcMemLazyEnablePeerAccess) != cudaSuccess) {
-    return 0;
-  }
-  resources_.imports[{peer, offer.key}].reset(address);
-  return reinterpret_cast<uintptr_t>(address);
-}
-
 void Registry::Withdraw(const char* topic) {
   drain_();
   std::vector<uint64_t> keys;
   for (const auto& [key, entry] : entries_) {
-    if (entry.in_open_scope || entry.in_ended_scope || entry.registrations != 0) continue;
+    const bool held = entry.in_open_scope || entry.in_ended_scope || entry.registrations != 0;
+    if (held && !entry.IsStale()) continue;
     WriteKey(entry.index, 0);
     free_indices_.push_back(entry.index);
     keys.push_back(key);
@@ -226,16 +316,6 @@ void Registry::WriteRegion(uint32_t index, const gpu::Region& region, size_t byt
                                 cudaMemcpyHostToDevice, resources_.stream.get()),
                 "updating the registrations");
   resources_.Finish("updating the registrations");
-}
-
-uint64_t Registry::DirectCalls() {
-  const device::Scope scope(resources_.device);
-  uint64_t calls = 0;
-  device::Check(cudaMemcpyAsync(&calls, &resources_.state->device->progress.direct_calls,
-                                sizeof(calls), cudaMemcpyDeviceToHost, resources_.stream.get()),
-                "counting direct calls");
-  resources_.Finish("counting direct calls");
-  return calls;
 }
 
 }  // namespace allfold::cuda

@@ -47,8 +47,8 @@ struct Resources {
   device::Owned<CUevent_st, cudaEventDestroy> event;
   std::vector<int> members;  // The ranks of this machine, if there are others.
   std::optional<SymmetricMemory> workspaces;
-  // The peers' registered allocations, by rank and key.
-  std::map<std::pair<int, uint64_t>, device::Owned<void, cudaIpcCloseMemHandle>> imports;
+  // This rank's mappings of registered memory, by rank and key.
+  std::map<std::pair<int, uint64_t>, std::shared_ptr<void>> imports;
   gpu::Args args{};           // The communicator's part.
   uint32_t eager_blocks = 0;  // Launched so far.
 };

@@ -2,10 +2,15 @@ load("//bazel:cc.bzl", "allfold_cc_library", "allfold_cc_test")
 
 allfold_cc_library(
     name = "host",
-    srcs = ["backend.cc"],
+    srcs = [
+        "backend.cc",
+        "buffers.cc",
+        "buffers.h",
+    ],
     hdrs = [
         "backend.h",
     ],
+    one_unit = True,
     visibility = ["//core/backends:__subpackages__"],
     deps = [
         ":collectives",
@@ -41,6 +46,7 @@ allfold_cc_library(
         "collectives.h",
         "exchange.h",
         "presence.h",
+        "windows.h",
     ],
     one_unit = True,
     deps = [

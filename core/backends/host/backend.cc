@@ -3,9 +3,11 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <atomic>
 #include <string>
 #include <vector>
 
+#include "core/backends/host/buffers.h"
 #include "core/backends/host/collectives.h"
 #include "core/backends/host/exchange.h"
 #include "core/backends/host/outputs.h"
@@ -56,7 +58,10 @@ int UsableCpus(const std::vector<Introduction>& ranks) {
 class HostBackend final : public Backend {
  public:
   explicit HostBackend(const BackendContext& context)
-      : context_(context), waits_(context.channel.size()), engine_(context, waits_) {}
+      : context_(context),
+        waits_(context.channel.size()),
+        engine_(context, waits_),
+        buffers_(context) {}
 
   // After a failure the peers are to hear its cause, and not that this rank left.
   ~HostBackend() override {
@@ -111,7 +116,7 @@ class HostBackend final : public Backend {
     if (!exchange_) throw Error(ErrorCode::kInvalidState, "the host back end is stopped");
     try {
       context_.health.Check();
-      RunCollective(*exchange_, isa_, call, algorithm);
+      if (RunCollective(*exchange_, isa_, call, algorithm, &buffers_)) ++direct_calls_;
     } catch (...) {
       FillOutputsWithNan(call, exchange_->size());
       throw;
@@ -119,6 +124,8 @@ class HostBackend final : public Backend {
   }
 
   std::chrono::nanoseconds WaitTime(int peer) override { return waits_.Of(peer); }
+  uint64_t DirectCalls() override { return direct_calls_; }
+  Allocator* allocator() override { return &buffers_; }
   Messenger* messenger() override { return &engine_; }
 
  private:
@@ -146,6 +153,8 @@ class HostBackend final : public Backend {
   std::unique_ptr<Exchange> exchange_;  // These two use the segment.
   std::unique_ptr<SharedPipes> pipes_;
   messages::Engine engine_;
+  Buffers buffers_;
+  std::atomic<uint64_t> direct_calls_ = 0;
 };
 
 }  // namespace

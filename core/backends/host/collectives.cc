@@ -1,10 +1,16 @@
 // Every collective is one of two movements, Share or Scatter, and a step that consumes what
 // arrives. Both cut the message into pieces that fit a slot, so that data is still in cache when
 // it is consumed, and neither copies the data that a rank keeps for itself.
+//
+// A rank whose buffers are symmetric offers their place in the first round, and no data. If every
+// sender did, all ranks read the data where it is. If only some did, all start again with no
+// offers.
 #include "core/backends/host/collectives.h"
 
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <optional>
 #include <span>
 
 #include "core/backends/host/outputs.h"
@@ -13,6 +19,16 @@ namespace allfold::host {
 namespace {
 
 static_assert(kMaxWorldSize <= kMaxSources);
+
+// Below this, the copy is quicker than the further round that reading in place takes.
+constexpr size_t kMinDirectBytes = size_t{16} << 10;
+// Of each rank's part between two rounds, so that the timeout still bounds a step and not a call.
+constexpr size_t kDirectStepBytes = size_t{4} << 20;
+
+struct Offer {
+  Windows::Place input;
+  Windows::Place output;  // Of an all-reduce.
+};
 
 size_t RoundUpToLine(size_t bytes) { return (bytes + kLineBytes - 1) / kLineBytes * kLineBytes; }
 
@@ -49,34 +65,120 @@ class Runner {
         input_(static_cast<const std::byte*>(call.input)),
         output_(static_cast<std::byte*>(call.output)) {}
 
-  void Run() {
-    const Traits& traits = call_.shape.traits();
-    if (bytes_ == 0) return Barrier();
-    if (!traits.reduces) return Deliver([&](const Piece& piece) { SetSideBySide(call_, piece); });
-    if (!traits.scatters && algorithm_ != Algorithm::kOneShot && size_ > 1) {
-      TwoShotReduce();
-    } else {
-      Deliver([&](const Piece& piece) { Fold(piece, output_ + piece.offset); });
+  bool Run(const Windows* windows) {
+    if (bytes_ == 0) {
+      Barrier();
+      return false;
     }
-    if (traits.epilogue == Epilogue::kRmsNorm) Normalize(isa_, call_);
+    if (const std::optional<Offer> offer = MakeOffer(windows)) {
+      Begin(sizeof(Offer), /*offers=*/true);
+      std::memcpy(exchange_.Outbox(), &*offer, sizeof(Offer));
+      exchange_.Round();
+    } else {
+      Staged();
+    }
+    const bool direct = exchange_.offered() == Senders();
+    if (direct) {
+      Direct(*windows);
+    } else if (exchange_.offered() != 0) {
+      Staged();
+    }
+    if (call_.shape.traits().epilogue == Epilogue::kRmsNorm) Normalize(isa_, call_);
+    return direct;
   }
 
  private:
-  void Begin(size_t bytes) { exchange_.Begin(Sign(call_.shape), algorithm_, bytes); }
-
-  // Shows each rank the part that each sender has for it.
-  template <typename Consume>
-  void Deliver(Consume consume) {
-    const auto if_receiving = [&](const Piece& piece) {
-      if (receives_) consume(piece);
-    };
-    if (!call_.shape.traits().scatters) return Share(if_receiving);
-    Scatter(Parts(exchange_, bytes_, bytes_ / size_), if_receiving);
+  void Begin(size_t bytes, bool offers = false) {
+    exchange_.Begin(Sign(call_.shape), algorithm_, bytes, offers);
   }
 
+  // False if some rank has made an offer, and so no data has come.
+  bool Round() {
+    exchange_.Round();
+    return exchange_.offered() == 0;
+  }
+
+  uint64_t Senders() const {
+    if (call_.shape.traits().from_root) return uint64_t{1} << call_.shape.root;
+    return ~uint64_t{0} >> (kMaxWorldSize - size_);
+  }
+
+  bool ReducesWhole() const {
+    return call_.shape.traits().reduces && !call_.shape.traits().scatters;
+  }
+
+  void Consume(const Piece& piece) const {
+    if (!receives_) return;
+    call_.shape.traits().reduces ? Fold(piece, output_ + piece.offset)
+                                 : SetSideBySide(call_, piece);
+  }
+
+  void Staged() {
+    if (ReducesWhole() && algorithm_ != Algorithm::kOneShot && size_ > 1) return TwoShotReduce();
+    if (!call_.shape.traits().scatters) return Share();
+    Scatter(Parts(exchange_, bytes_, bytes_ / size_), [&](const Piece& piece) { Consume(piece); });
+  }
+
+  std::optional<Offer> MakeOffer(const Windows* windows) const {
+    if (bytes_ < kMinDirectBytes || windows == nullptr || size_ == 1 || !sends_) return {};
+    // To share out its additions, a reduction to a root would need an output on every rank.
+    if (ReducesWhole() && call_.shape.traits().to_root) return {};
+    const auto input = windows->Find(input_, bytes_);
+    if (!input) return {};
+    if (!ReducesWhole()) return Offer{*input, {}};
+    const auto output = windows->Find(output_, bytes_);
+    if (!output) return {};
+    return Offer{*input, *output};
+  }
+
+  // In place, a rank writes only bytes that no peer reads, or that all have finished reading.
+  void Direct(const Windows& windows) {
+    Begin(sizeof(Offer));
+    std::array<const std::byte*, kMaxWorldSize> inputs{};
+    std::array<const std::byte*, kMaxWorldSize> outputs{};
+    inputs[rank_] = input_;
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer == rank_ || !call_.shape.Sends(peer)) continue;
+      Offer offer;
+      std::memcpy(&offer, exchange_.Inbox(peer), sizeof(Offer));
+      inputs[peer] = windows.Resolve(peer, offer.input);
+      if (ReducesWhole()) outputs[peer] = windows.Resolve(peer, offer.output);
+    }
+    const auto sources_at = [&](size_t start) {
+      for (int peer = 0; peer < size_; ++peer) {
+        sources_[peer] = inputs[peer] == nullptr ? nullptr : inputs[peer] + start;
+      }
+      return std::span(sources_).first(size_);
+    };
+
+    if (!ReducesWhole()) {
+      const size_t part = PartBytes(call_.shape, size_);
+      const size_t start = call_.shape.traits().scatters ? rank_ * part : 0;
+      for (size_t offset = 0; offset < part; offset += kDirectStepBytes) {
+        if (offset != 0) exchange_.Round();
+        Consume({sources_at(start + offset), offset, std::min(kDirectStepBytes, part - offset)});
+      }
+      return exchange_.RoundAfterReading();
+    }
+    Parts parts(exchange_, bytes_, ShardBytes());
+    parts.piece = kDirectStepBytes;
+    for (size_t offset = 0; offset < parts.part; offset += parts.piece) {
+      const size_t start = parts.Start(rank_, offset);
+      Fold({sources_at(start), offset, parts.Bytes(rank_, offset)}, output_ + start);
+      exchange_.Round();
+      for (int step = 1; step < size_; ++step) {
+        const int peer = (rank_ + step) % size_;
+        const size_t at = parts.Start(peer, offset);
+        Copy(outputs[peer] + at, parts.Bytes(peer, offset), output_ + at);
+      }
+    }
+    exchange_.RoundAfterReading();
+  }
+
+  size_t ShardBytes() const { return RoundUpToLine((bytes_ + size_ - 1) / size_); }
+
   // Shows the whole input of each sender to all.
-  template <typename Consume>
-  void Share(Consume consume) {
+  void Share() {
     const bool posts = sends_ && size_ > 1 && !(call_.shape.traits().to_root && receives_);
     const size_t piece = std::min(bytes_, exchange_.capacity());
     Begin(piece);
@@ -84,14 +186,14 @@ class Runner {
       const size_t bytes = std::min(piece, bytes_ - offset);
       const std::byte* const own = sends_ ? input_ + offset : nullptr;
       if (posts) Copy(own, bytes, exchange_.Outbox());
-      exchange_.Round();
-      consume(Piece{Sources(0, own), offset, bytes});
+      if (!Round()) return;
+      Consume({Sources(0, own), offset, bytes});
     }
   }
 
   // Shows part r of each rank's input to rank r. A rank's own place in its outbox stays free.
-  template <typename Consume>
-  void Scatter(const Parts& parts, Consume consume) {
+  template <typename Step>
+  void Scatter(const Parts& parts, Step consume) {
     Begin(size_ * parts.piece);
     for (size_t offset = 0; offset < parts.part; offset += parts.piece) {
       for (int peer = 0; peer < size_ && sends_; ++peer) {
@@ -99,7 +201,7 @@ class Runner {
         Copy(input_ + parts.Start(peer, offset), parts.Bytes(peer, offset),
              exchange_.Outbox() + peer * parts.piece);
       }
-      exchange_.Round();
+      if (!Round()) return;
       const std::byte* const own = sends_ ? input_ + parts.Start(rank_, offset) : nullptr;
       consume(Piece{Sources(rank_ * parts.piece, own), offset, parts.Bytes(rank_, offset)});
     }
@@ -123,7 +225,7 @@ class Runner {
   // Each reduced piece travels in the free place of the round that scatters the next, so n pieces
   // take n + 1 rounds. In place, a piece of the input is overwritten only after it was sent.
   void TwoShotReduce() {
-    const Parts parts(exchange_, bytes_, RoundUpToLine((bytes_ + size_ - 1) / size_));
+    const Parts parts(exchange_, bytes_, ShardBytes());
     size_t reduced_offset = 0;
     const auto gather = [&] {
       for (int step = 1; step < size_ && receives_; ++step) {
@@ -139,6 +241,7 @@ class Runner {
                 : Fold(piece, posted);
       reduced_offset = piece.offset;
     });
+    if (exchange_.offered() != 0) return;
     exchange_.Round();
     gather();
   }
@@ -159,8 +262,9 @@ class Runner {
 
 }  // namespace
 
-void RunCollective(Exchange& exchange, Isa isa, const Call& call, Algorithm algorithm) {
-  Runner(exchange, isa, call, algorithm).Run();
+bool RunCollective(Exchange& exchange, Isa isa, const Call& call, Algorithm algorithm,
+                   const Windows* windows) {
+  return Runner(exchange, isa, call, algorithm).Run(windows);
 }
 
 }  // namespace allfold::host

@@ -2,13 +2,16 @@
 #define ALLFOLD_CORE_BACKENDS_HOST_COLLECTIVES_H_
 
 #include "core/backends/host/exchange.h"
+#include "core/backends/host/windows.h"
 #include "core/call/call.h"
 #include "kernels/host/kernels.h"
 
 namespace allfold::host {
 
 // Runs a call of any size as rounds of `exchange`. If it throws, the outputs are incomplete.
-void RunCollective(Exchange& exchange, Isa isa, const Call& call, Algorithm algorithm);
+// Returns whether it read the peers' data in place. All ranks or none have `windows`.
+bool RunCollective(Exchange& exchange, Isa isa, const Call& call, Algorithm algorithm,
+                   const Windows* windows = nullptr);
 
 }  // namespace allfold::host
 

@@ -5,6 +5,7 @@
 #include <bit>
 #include <chrono>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -38,6 +39,7 @@ void PrefetchForWriting(const std::byte* line) {
 
 struct Exchange::Common {
   alignas(kLineBytes) std::array<Doorbell, 2> bells;
+  alignas(kLineBytes) std::atomic<int32_t> quitter;  // One more than a rank whose buffers changed.
   // When each rank last began to sleep in a round of each parity. A sleeper is woken only by the
   // last post, and learns from these when the others came.
   alignas(kLineBytes) std::array<std::array<std::atomic<Clock::rep>, kMaxWorldSize>, 2> bedtimes;
@@ -63,6 +65,8 @@ void Exchange::Round() {
   Header& own = HeaderOf(rank());
   own.signature = signature_;
   own.algorithm = algorithm_;
+  own.offers = offers_;
+  offered_ = (std::exchange(offers_, false) ? uint64_t{1} : 0) << rank();
   own.stamp.store(Stamp(), std::memory_order_release);
 
   int missing = 0;
@@ -74,6 +78,21 @@ void Exchange::Round() {
     if (peer == rank()) continue;
     const Header& header = HeaderOf(peer);
     if (!signature_.AgreesWith(header.signature) || header.algorithm != algorithm_) FailMismatch();
+    offered_ |= (header.offers ? uint64_t{1} : 0) << peer;
+  }
+}
+
+void Exchange::RoundAfterReading() {
+  std::atomic_thread_fence(std::memory_order_acquire);
+  if (const int32_t quitter = common().quitter.load(std::memory_order_relaxed)) {
+    FailAfter(quitter - 1);
+  }
+  try {
+    Round();
+  } catch (...) {
+    common().quitter.store(rank() + 1, std::memory_order_relaxed);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    throw;
   }
 }
 
@@ -164,6 +183,19 @@ void Exchange::Prefetch() const {
   if (bytes_ <= kInlineBytes) return;
   const size_t bytes = std::min(bytes_, kPrefetchBytes);
   for (size_t at = 0; at < bytes; at += 64) PrefetchForWriting(Outbox() + at);
+}
+
+// The cause is on its way from that rank, and all ranks are to report the same one.
+void Exchange::FailAfter(int quitter) const {
+  constexpr std::chrono::nanoseconds kPatience = std::chrono::seconds(1);
+  Doorbell& bell = common().bells[0];
+  for (Stopwatch stopwatch(kInterruptPeriod); stopwatch.Elapsed() < kPatience;) {
+    const uint32_t ticket = bell.Arm();
+    health_.Check();
+    bell.Sleep(ticket, kInterruptPeriod);
+  }
+  Fail({ErrorCode::kPeerLost,
+        "rank " + std::to_string(quitter) + " gave up in the middle of a call", quitter});
 }
 
 void Exchange::FailMismatch() const {

@@ -18,6 +18,10 @@
 //   own bell, so ranks that leave a round do not wake those that sleep in the next.
 // - A peer's exit takes nothing away: posts stay in the segment while any rank maps it, and a wait
 //   fails only if a post is still missing after the failure was seen.
+// - No rank succeeds with data that changed as it was read. A call may read its peers' own buffers,
+//   which they keep as they are until its last round. A rank that fails in that round says so
+//   before it touches them again, and every rank looks for that after its reads and before its
+//   post.
 //
 // Two ranks trade their data areas every round: each writes where it has just read, so the lines
 // are in its cache already. An area has one reader, and its writer leaves it alone from its own
@@ -80,11 +84,13 @@ class Exchange {
   // The most bytes that a rank can post in a round.
   size_t capacity() const { return options_.layout.slot_bytes - kLineBytes; }
 
-  // Starts a call that posts at most `bytes` a round.
-  void Begin(const Signature& signature, Algorithm algorithm, size_t bytes) {
+  // Starts a call that posts at most `bytes` a round. With `offers`, what the next round posts is
+  // not the call's data, but where that is.
+  void Begin(const Signature& signature, Algorithm algorithm, size_t bytes, bool offers = false) {
     signature_ = signature;
     algorithm_ = algorithm;
     bytes_ = bytes;
+    offers_ = offers;
   }
 
   // Where to put this rank's data for the next round. With two ranks it is the peer's inbox: read
@@ -93,6 +99,11 @@ class Exchange {
 
   // Posts the outbox and waits for all peers' posts. Fails Health and throws if it cannot.
   void Round();
+  // The same, as the end of a call that has read the peers' own buffers.
+  void RoundAfterReading();
+
+  // Bit r is set if rank r made an offer in the latest round.
+  uint64_t offered() const { return offered_; }
 
   // What `peer` posted in the latest round.
   const std::byte* Inbox(int peer) const { return Data(peer, epoch_); }
@@ -105,6 +116,7 @@ class Exchange {
     std::atomic<uint64_t> stamp;
     Signature signature;
     Algorithm algorithm;
+    bool offers;
   };
   // Data this small shares the stamp's cache line, and so arrives with it. More would make the
   // writer fight the polling readers for that line.
@@ -134,6 +146,7 @@ class Exchange {
   // Charges each of `peers` for as much of the time as it was absent.
   void Charge(uint64_t peers, Clock::time_point from, std::chrono::nanoseconds time) const;
   void Prefetch() const;
+  [[noreturn]] void FailAfter(int quitter) const;
   [[noreturn]] void FailMismatch() const;
   [[noreturn]] void Fail(const Error& error) const;
 
@@ -146,6 +159,8 @@ class Exchange {
   Signature signature_;
   Algorithm algorithm_ = Algorithm::kOneShot;
   size_t bytes_ = 0;
+  bool offers_ = false;
+  uint64_t offered_ = 0;
   Health::Subscription wake_on_failure_;
 };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <chrono>
 #include <functional>
 #include <memory>
@@ -283,6 +284,39 @@ TEST(ProtocolTest, FailureEndsAWaitWithTheFirstCause) {
     rank.Run({});
   });
   ExpectError(errors[0], ErrorCode::kPeerLost, 1);
+}
+
+// Rank 0 is the root of a broadcast that rank 1 reads in place, and gives up before that is done.
+TEST(ProtocolTest, ARankThatQuitsFailsThoseThatWereReadingItsBuffer) {
+  struct SlowReader : Windows {
+    std::optional<Place> Find(const std::byte* data, size_t /*bytes*/) const override {
+      return Place{.offset = reinterpret_cast<uintptr_t>(data)};
+    }
+    const std::byte* Resolve(int /*peer*/, const Place& place) const override {
+      reading = true;
+      overwritten.wait(false);
+      return std::bit_cast<const std::byte*>(place.offset);
+    }
+    mutable std::atomic<bool> reading = false;
+    std::atomic<bool> overwritten = false;
+  } windows;
+  std::array<Bytes, 2> data = {Bytes(1 << 16, 1), Bytes(1 << 16, 0xa5)};
+  const auto errors = RunRanks({}, [&](int r, Rank& rank) {
+    const Call call = {{.collective = Collective::kBroadcast, .count = data[r].size()},
+                       r == 0 ? data[r].data() : nullptr,
+                       data[r].data()};
+    if (r == 1) {
+      RunCollective(rank.exchange, BestIsa(), call, Algorithm::kOneShot, &windows);
+      return;
+    }
+    rank.settings.interrupted = [&] { return windows.reading.load(); };
+    EXPECT_THROW(RunCollective(rank.exchange, BestIsa(), call, Algorithm::kOneShot, &windows),
+                 Error);
+    std::ranges::fill(data[r], 2);
+    windows.overwritten = true;
+    windows.overwritten.notify_all();
+  });
+  ExpectError(errors[1], ErrorCode::kPeerLost, 0);
 }
 
 TEST(ProtocolTest, DataThatArrivedOutlivesItsSender) {

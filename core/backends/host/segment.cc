@@ -73,9 +73,9 @@ int Allocate(int file, size_t begin, size_t end) {
 }
 
 // Returns an error number.
-int Map(int file, size_t offset, size_t bytes, Segment& segment) {
-  void* memory =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, static_cast<off_t>(offset));
+int Map(int file, size_t offset, size_t bytes, Segment& segment,
+        int access = PROT_READ | PROT_WRITE) {
+  void* memory = mmap(nullptr, bytes, access, MAP_SHARED, file, static_cast<off_t>(offset));
   if (memory == MAP_FAILED) return errno;
   (void)madvise(memory, bytes, MADV_DONTFORK);  // A child must neither write to it nor keep it.
   segment = Segment(static_cast<std::byte*>(memory), Unmap{bytes});
@@ -143,6 +143,13 @@ Segment MapRange(int file, size_t offset, size_t bytes, int rank, const std::str
   if (error_number == 0) return segment;
   throw MemoryError({rank, error_number},
                     std::to_string(bytes) + " bytes of shared memory for " + purpose);
+}
+
+Segment MapForReading(int file, size_t bytes) {
+  Segment segment;
+  const int error_number = Map(file, 0, bytes, segment, PROT_READ);
+  if (error_number != 0) throw SystemError("mapping a peer's buffer", error_number);
+  return segment;
 }
 
 }  // namespace allfold::host

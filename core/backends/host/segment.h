@@ -36,6 +36,9 @@ Segment MapSegment(bootstrap::Channel& channel, const bootstrap::Descriptor& fil
 // Allocates and maps whole pages of that file, for one rank and `purpose`. What they hold stays.
 Segment MapRange(int file, size_t offset, size_t bytes, int rank, const std::string& purpose);
 
+// Maps the start of a peer's file.
+Segment MapForReading(int file, size_t bytes);
+
 }  // namespace allfold::host
 
 #endif  // ALLFOLD_CORE_BACKENDS_HOST_SEGMENT_H_

@@ -68,7 +68,8 @@ typedef long long swig_type_36;
 typedef long long swig_type_37;
 typedef long long swig_type_38;
 typedef long long swig_type_39;
-typedef _gostring_ swig_type_40;
+typedef long long swig_type_40;
+typedef _gostring_ swig_type_41;
 extern void _wrap_Swig_free_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_Swig_malloc_allfold_go(swig_intgo arg1);
 extern swig_intgo _wrap_ALLFOLD_ERROR_CODE_OK_allfold_go(void);
@@ -210,10 +211,11 @@ extern uintptr_t _wrap_allfold_comm_get_counters_allfold_go(uintptr_t arg1, swig
 extern uintptr_t _wrap_allfold_comm_get_direct_calls_allfold_go(uintptr_t arg1, swig_voidp arg2);
 extern uintptr_t _wrap_allfold_comm_get_wait_time_allfold_go(uintptr_t arg1, int arg2, swig_voidp arg3);
 extern uintptr_t _wrap_allfold_buffer_new_allfold_go(int arg1, swig_type_34 arg2, swig_voidp arg3);
+extern uintptr_t _wrap_allfold_buffer_new_symmetric_allfold_go(uintptr_t arg1, swig_type_35 arg2, swig_voidp arg3);
 extern uintptr_t _wrap_allfold_buffer_get_data_allfold_go(uintptr_t arg1);
-extern swig_type_35 _wrap_allfold_buffer_get_size_allfold_go(uintptr_t arg1);
-extern uintptr_t _wrap_allfold_buffer_write_allfold_go(uintptr_t arg1, swig_type_36 arg2, uintptr_t arg3, swig_type_37 arg4, uintptr_t arg5);
-extern uintptr_t _wrap_allfold_buffer_read_allfold_go(uintptr_t arg1, swig_type_38 arg2, swig_type_39 arg3, uintptr_t arg4, uintptr_t arg5);
+extern swig_type_36 _wrap_allfold_buffer_get_size_allfold_go(uintptr_t arg1);
+extern uintptr_t _wrap_allfold_buffer_write_allfold_go(uintptr_t arg1, swig_type_37 arg2, uintptr_t arg3, swig_type_38 arg4, uintptr_t arg5);
+extern uintptr_t _wrap_allfold_buffer_read_allfold_go(uintptr_t arg1, swig_type_39 arg2, swig_type_40 arg3, uintptr_t arg4, uintptr_t arg5);
 extern void _wrap_allfold_buffer_free_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_stream_new_allfold_go(int arg1, swig_voidp arg2);
 extern uintptr_t _wrap_allfold_stream_get_handle_allfold_go(uintptr_t arg1);
@@ -224,7 +226,7 @@ extern void _wrap_allfold_stream_free_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_graph_launch_allfold_go(uintptr_t arg1, uintptr_t arg2);
 extern void _wrap_allfold_graph_free_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_report_new_allfold_go(swig_voidp arg1);
-extern swig_type_40 _wrap_allfold_report_get_text_allfold_go(uintptr_t arg1);
+extern swig_type_41 _wrap_allfold_report_get_text_allfold_go(uintptr_t arg1);
 extern void _wrap_allfold_report_free_allfold_go(uintptr_t arg1);
 #undef intgo
 */
@@ -1509,6 +1511,15 @@ func Allfold_buffer_new(arg1 int32, arg2 int64, arg3 *uintptr) (_swig_ret uintpt
 	return swig_r
 }
 
+func Allfold_buffer_new_symmetric(arg1 uintptr, arg2 int64, arg3 *uintptr) (_swig_ret uintptr) {
+	var swig_r uintptr
+	_swig_i_0 := arg1
+	_swig_i_1 := arg2
+	_swig_i_2 := arg3
+	swig_r = (uintptr)(C._wrap_allfold_buffer_new_symmetric_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_35(_swig_i_1), C.swig_voidp(_swig_i_2)))
+	return swig_r
+}
+
 func Allfold_buffer_get_data(arg1 uintptr) (_swig_ret uintptr) {
 	var swig_r uintptr
 	_swig_i_0 := arg1
@@ -1530,7 +1541,7 @@ func Allfold_buffer_write(arg1 uintptr, arg2 int64, arg3 uintptr, arg4 int64, ar
 	_swig_i_2 := arg3
 	_swig_i_3 := arg4
 	_swig_i_4 := arg5
-	swig_r = (uintptr)(C._wrap_allfold_buffer_write_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_36(_swig_i_1), C.uintptr_t(_swig_i_2), C.swig_type_37(_swig_i_3), C.uintptr_t(_swig_i_4)))
+	swig_r = (uintptr)(C._wrap_allfold_buffer_write_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_37(_swig_i_1), C.uintptr_t(_swig_i_2), C.swig_type_38(_swig_i_3), C.uintptr_t(_swig_i_4)))
 	return swig_r
 }
 
@@ -1541,7 +1552,7 @@ func Allfold_buffer_read(arg1 uintptr, arg2 int64, arg3 int64, arg4 uintptr, arg
 	_swig_i_2 := arg3
 	_swig_i_3 := arg4
 	_swig_i_4 := arg5
-	swig_r = (uintptr)(C._wrap_allfold_buffer_read_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_38(_swig_i_1), C.swig_type_39(_swig_i_2), C.uintptr_t(_swig_i_3), C.uintptr_t(_swig_i_4)))
+	swig_r = (uintptr)(C._wrap_allfold_buffer_read_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_39(_swig_i_1), C.swig_type_40(_swig_i_2), C.uintptr_t(_swig_i_3), C.uintptr_t(_swig_i_4)))
 	return swig_r
 }
 

@@ -2318,6 +2318,24 @@ allfold_error *_wrap_allfold_buffer_new_allfold_go(int _swig_go_0, long long _sw
 }
 
 
+allfold_error *_wrap_allfold_buffer_new_symmetric_allfold_go(allfold_comm *_swig_go_0, long long _swig_go_1, allfold_buffer **_swig_go_2) {
+  allfold_comm *arg1 = 0 ;
+  size_t arg2 ;
+  allfold_buffer **arg3 = 0 ;
+  allfold_error *result = 0 ;
+  allfold_error *_swig_go_result;
+  
+  arg1 = (allfold_comm *)_swig_go_0;
+  arg2 = (size_t)_swig_go_1; 
+  arg3 = (allfold_buffer **)_swig_go_2;
+  
+  result = (allfold_error *)allfold_buffer_new_symmetric(arg1,arg2,arg3);
+  _swig_go_result = (allfold_error *)result;
+  
+  return _swig_go_result;
+}
+
+
 void *_wrap_allfold_buffer_get_data_allfold_go(allfold_buffer *_swig_go_0) {
   allfold_buffer *arg1 = 0 ;
   void *result = 0 ;

@@ -248,7 +248,7 @@ public final class Communicator extends Messaging implements AutoCloseable {
     return Duration.ofNanos(query((comm, out) -> Capi.allfold_comm_get_wait_time(comm, peer, out)));
   }
 
-  /** Returns how many finished calls and replays ran on registered buffers. */
+  /** Returns how many finished calls and replays ran on registered or symmetric buffers. */
   public long directCalls() {
     return query(Capi::allfold_comm_get_direct_calls);
   }

@@ -1,5 +1,8 @@
 package allfold;
 
+import java.nio.ByteBuffer;
+import java.nio.ByteOrder;
+
 /** Memory on a GPU or the CPU, outside the Java heap. */
 public final class DeviceBuffer implements AutoCloseable {
   private final Handle handle;
@@ -16,6 +19,19 @@ public final class DeviceBuffer implements AutoCloseable {
       throw AllfoldException.invalid("size " + size + " is negative");
     return new DeviceBuffer(
         Handle.output(out -> Capi.allfold_buffer_new(device.ordinal(), size, out)), device);
+  }
+
+  /**
+   * Allocates {@code size} bytes that the other ranks of {@code comm} map. Large calls need no
+   * staging copy where every rank's data is in such buffers. It may outlive {@code comm}, and each
+   * rank closes its own when it likes. Collective.
+   */
+  public static DeviceBuffer allocateSymmetric(Communicator comm, long size) {
+    if (size < 0)
+      throw AllfoldException.invalid("size " + size + " is negative");
+    long pointer = comm.handle.get(Handle.BLOCKING,
+        self -> Handle.output(out -> Capi.allfold_buffer_new_symmetric(self, size, out)));
+    return new DeviceBuffer(pointer, comm.device);
   }
 
   /** Returns where the memory lives. */
@@ -37,6 +53,27 @@ public final class DeviceBuffer implements AutoCloseable {
   public Span span(DataType type) {
     var memory = new Span.Memory(handle, false, device, false, true);
     return new Span(memory, address(), size(), DataType.UINT8).as(type);
+  }
+
+  /**
+   * Views a buffer on the CPU in place, in the machine's byte order. The memory stays allocated
+   * until the view has been collected, even if this is closed.
+   */
+  public ByteBuffer asByteBuffer() {
+    if (device.isCuda())
+      throw AllfoldException.invalid("the buffer is on " + device + "; use read and write");
+    long size = size();
+    if (size > Integer.MAX_VALUE)
+      throw AllfoldException.invalid("a ByteBuffer cannot have " + size + " bytes");
+    if (size == 0)
+      return ByteBuffer.allocateDirect(0).order(ByteOrder.nativeOrder());
+    Handle held = handle;
+    return held.get(Handle.BRIEF, self -> {
+      var view = (ByteBuffer) Capi.bytes_at(Capi.allfold_buffer_get_data(self), size);
+      held.retain();
+      Handle.CLEANER.register(view, () -> held.leave(Handle.BRIEF));
+      return view.order(ByteOrder.nativeOrder());
+    });
   }
 
   /** Copies host memory to the buffer's start, after the work on the default stream. */

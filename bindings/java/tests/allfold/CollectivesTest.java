@@ -49,6 +49,26 @@ public class CollectivesTest {
   }
 
   @Test
+  public void aSymmetricBufferGoesDirectAndItsViewOutlivesIt() throws Exception {
+    int copies = 20;
+    Ranks.run(RANKS, comm -> {
+      FloatBuffer view;
+      try (DeviceBuffer buffer = DeviceBuffer.allocateSymmetric(comm, 4L * copies * COUNT)) {
+        view = buffer.asByteBuffer().asFloatBuffer();
+        for (int i = 0; i < copies; ++i) view.put(input(comm.rank()));
+        Span all = buffer.span(DataType.FLOAT32);
+        comm.allReduce(all, all, Op.SUM);
+      }
+      assertEquals(1, comm.directCalls());
+      float[] output = poisoned(COUNT);
+      for (view.rewind(); view.hasRemaining();) {
+        view.get(output);
+        assertArrayEquals(reduced(Op.SUM), output, 0);
+      }
+    });
+  }
+
+  @Test
   public void allReduceWithEveryOperator() throws Exception {
     Ranks.run(RANKS, comm -> {
       for (Op op : EnumSet.range(Op.SUM, Op.AVG)) {

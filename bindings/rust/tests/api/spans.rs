@@ -17,6 +17,22 @@ fn values<T: Element>(buffer: &Buffer<T>, stream: StreamRef<'_>) -> Result<Vec<T
     Ok(values)
 }
 
+#[test]
+fn a_symmetric_buffer_goes_direct_and_outlives_its_communicator() {
+    ranks(3, &cpu(), &|comm| {
+        let mut buffer = Buffer::<u32>::symmetric(&comm, 30_000)?;
+        let elements = buffer.as_mut_slice().unwrap();
+        assert!(elements.iter().all(|&element| element == 0));
+        elements.iter_mut().zip(0..).for_each(|(element, index)| *element = index << comm.rank());
+        comm.all_reduce_in_place(elements, Op::Sum)?;
+        assert_eq!(comm.direct_calls()?, 1);
+        assert_eq!(Buffer::<u32>::symmetric(&comm, 0)?.as_mut_slice().unwrap().len(), 0);
+        drop(comm);
+        assert!(values(&buffer, StreamRef::DEFAULT)?.into_iter().eq((0..30_000).map(|i| 7 * i)));
+        Ok(())
+    });
+}
+
 /// No rank may allocate or free while another has work in flight, so they meet before and after it.
 fn calls_on(device: Device) {
     let meeting = Barrier::new(2);
