@@ -146,6 +146,28 @@ enum allfold_op
 typedef int32_t allfold_op;
 #endif  // __cplusplus
 
+/**
+ * How a fused norm makes `quantized_output` of its `output`. The elements are
+ * `ALLFOLD_DTYPE_FLOAT8_E4M3`, and an element times its scale stands for that of `output`.
+ */
+enum allfold_quantization
+#ifdef __cplusplus
+    : int32_t
+#endif  // __cplusplus
+{
+  ALLFOLD_QUANTIZATION_NONE = 0,
+  /** `output * (1 / scales[0])`. That one scale is only read. */
+  ALLFOLD_QUANTIZATION_FP8_STATIC = 1,
+  /**
+   * `output / scales[row]`. Each row's scale is written: its largest magnitude over 448, but at
+   * least 1 / (448 * 512), and NaN if the row is not finite.
+   */
+  ALLFOLD_QUANTIZATION_FP8_PER_ROW = 2,
+};
+#ifndef __cplusplus
+typedef int32_t allfold_quantization;
+#endif  // __cplusplus
+
 /** Names a collective in a route query. */
 enum allfold_collective
 #ifdef __cplusplus
@@ -158,6 +180,7 @@ enum allfold_collective
   ALLFOLD_COLLECTIVE_BROADCAST = 3,
   ALLFOLD_COLLECTIVE_ALLTOALL_TRANSPOSE = 4,
   ALLFOLD_COLLECTIVE_BARRIER = 5,
+  /** `allfold_comm_all_reduce_norm` too. */
   ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM = 6,
   ALLFOLD_COLLECTIVE_REDUCE = 7,
   ALLFOLD_COLLECTIVE_GATHER = 8,
@@ -279,6 +302,27 @@ typedef struct allfold_message {
   allfold_dtype dtype;
   int32_t peer;
 } allfold_message;
+
+/**
+ * The norm of `allfold_comm_all_reduce_norm`. Start from zeros, which leave a step out. The struct
+ * is in host memory, and what it points to is on the communicator's device.
+ */
+typedef struct allfold_norm {
+  /** `sizeof(allfold_norm)`, by which a later release can add fields and still take this one. */
+  size_t size;
+  /** `hidden_size` elements. */
+  const void *weight;
+  /** The call's `dtype`, or float32. */
+  allfold_dtype weight_dtype;
+  /** Added to each weight in float32: 1 for Gemma's norm. Finite. */
+  float weight_offset;
+  /** Finite and not negative. */
+  float epsilon;
+  allfold_quantization quantization;
+  /** A byte for each element of `output`. NULL without quantization, as `scales` is. */
+  void *quantized_output;
+  float *scales;
+} allfold_norm;
 
 /**
  * Receives one log line, which is valid during the call only. It may run on any thread, the
@@ -499,6 +543,23 @@ allfold_error *allfold_comm_all_reduce_rms_norm(allfold_comm *comm, const void *
                                                 allfold_dtype dtype, float epsilon,
                                                 uintptr_t stream, void *output,
                                                 void *residual_output);
+
+/**
+ * `allfold_comm_all_reduce_rms_norm`, with its rules and its bits, in more forms:
+ *
+ *     residual_output = all_reduce(input) + residual
+ *     output = residual_output / sqrt(mean(residual_output^2) + epsilon) * (weight_offset + weight)
+ *     quantized_output = quantize(output)
+ *
+ * With a NULL `residual` nothing is added, and a NULL `residual_output` is not written. `output` is
+ * always written; to need no memory for it, let it equal `input`. It is a mismatch if ranks differ in
+ * `weight_dtype` or `quantization`, or in whether they have a residual or an offset. Collective.
+ */
+allfold_error *allfold_comm_all_reduce_norm(allfold_comm *comm, const void *input,
+                                            const void *residual, const allfold_norm *norm,
+                                            uint64_t rows, uint64_t hidden_size,
+                                            allfold_dtype dtype, uintptr_t stream, void *output,
+                                            void *residual_output);
 
 /**
  * Puts each rank's `count` elements into every rank's `output`, in rank order. `input` may be this

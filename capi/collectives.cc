@@ -1,4 +1,6 @@
 // The collectives, their routes and their counters.
+#include <string>
+
 #include "capi/boundary.h"
 #include "core/call/arguments.h"
 
@@ -16,6 +18,7 @@ namespace {
 static_assert(static_cast<int>(Collective::kSendReceive) == ALLFOLD_COLLECTIVE_SEND_RECEIVE);
 static_assert(allfold::FindDType(ALLFOLD_DTYPE_UINT16)->dtype == allfold::DType::kUint16);
 static_assert(static_cast<int>(allfold::ReduceOp::kXor) == ALLFOLD_OP_BXOR);
+static_assert(allfold::kQuantizationCount == ALLFOLD_QUANTIZATION_FP8_PER_ROW + 1);
 static_assert(allfold::kBackendKindCount == ALLFOLD_BACKEND_UCX + 1);
 static_assert(allfold::kAlgorithmCount == ALLFOLD_ALGORITHM_TWO_LEVEL + 1);
 
@@ -36,6 +39,32 @@ allfold_error* Run(allfold_comm* comm, Collective collective, const void* input,
          .output = output,
          .stream = stream});
   });
+}
+
+Shape NormShape(const Communicator& communicator, uint64_t rows, uint64_t hidden_size,
+                allfold_dtype dtype) {
+  return Typed(
+      MatrixShape(Collective::kAllReduceRmsNorm, {}, rows, hidden_size, communicator.world_size()),
+      dtype);
+}
+
+allfold::NormForm FormOf(const allfold_norm& norm, const void* residual, const Shape& shape) {
+  if (norm.size != sizeof(norm)) {
+    throw allfold::Error(allfold::ErrorCode::kInvalidArgument,
+                         "norm->size is " + std::to_string(norm.size) +
+                             "; it must be sizeof(allfold_norm), which in this release is " +
+                             std::to_string(sizeof(norm)));
+  }
+  Shape weight;
+  if (!SetType(norm.weight_dtype, weight)) {
+    allfold::capi::RefuseValue("weight_dtype", norm.weight_dtype);
+  }
+  // Without rows, a residual may be NULL because it is empty.
+  return {.adds_residual = residual != nullptr || shape.count == 0,
+          .wide_weight = allfold::IsWideWeight(weight.dtype, shape.dtype),
+          .offsets_weight = norm.weight_offset != 0,
+          .quantization = ToEnum<allfold::Quantization>("quantization", norm.quantization,
+                                                        allfold::kQuantizationCount)};
 }
 
 }  // namespace
@@ -123,16 +152,40 @@ allfold_error* allfold_comm_all_reduce_rms_norm(allfold_comm* comm, const void* 
                                                 void* residual_output) {
   return Guard([&] {
     Communicator& communicator = Unwrap(comm);
-    communicator.Run({.shape = Typed(MatrixShape(Collective::kAllReduceRmsNorm, {}, rows,
-                                                 hidden_size, communicator.world_size()),
-                                     dtype),
+    const Shape shape = NormShape(communicator, rows, hidden_size, dtype);
+    if (shape.count != 0) NotNull(residual_output, "residual_output");
+    communicator.Run({.shape = shape,
                       .input = input,
                       .output = output,
-                      .residual = residual,
-                      .weight = weight,
-                      .residual_output = residual_output,
-                      .epsilon = epsilon,
+                      .norm = {.residual = residual,
+                               .weight = weight,
+                               .residual_output = residual_output,
+                               .epsilon = epsilon},
                       .stream = stream});
+  });
+}
+
+allfold_error* allfold_comm_all_reduce_norm(allfold_comm* comm, const void* input,
+                                            const void* residual, const allfold_norm* norm,
+                                            uint64_t rows, uint64_t hidden_size,
+                                            allfold_dtype dtype, uintptr_t stream, void* output,
+                                            void* residual_output) {
+  return Guard([&] {
+    Communicator& communicator = Unwrap(comm);
+    Shape shape = NormShape(communicator, rows, hidden_size, dtype);
+    shape.norm = FormOf(*NotNull(norm, "norm"), residual, shape);
+    communicator.Run(
+        {.shape = shape,
+         .input = input,
+         .output = output,
+         .norm = {.residual = residual,
+                  .weight = norm->weight,
+                  .residual_output = residual_output,
+                  .epsilon = norm->epsilon,
+                  .weight_offset = shape.norm.offsets_weight ? norm->weight_offset : -0.0F,
+                  .quantized_output = norm->quantized_output,
+                  .scales = norm->scales},
+         .stream = stream});
   });
 }
 

@@ -3,6 +3,7 @@ load("//bazel:cc.bzl", "allfold_cc_library")
 allfold_cc_library(
     name = "types",
     hdrs = [
+        "norm.h",
         "signature.h",
         "types.h",
     ],

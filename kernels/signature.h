@@ -11,7 +11,7 @@ namespace allfold {
 
 struct Signature {
   // `kind`, from the lowest bit: the root or the rows 21, the operator 4, the type 16, the
-  // shape 15.
+  // shape 15. The fused norm has its form above its rows' length, and in place of the operator.
   static constexpr int kOpShift = 21;
   static constexpr int kTypeShift = 25;
   static constexpr int kShapeShift = 41;

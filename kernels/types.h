@@ -151,16 +151,6 @@ constexpr ReduceOp OnBools(ReduceOp op) {
   return op == ReduceOp::kProd || op == ReduceOp::kMin ? ReduceOp::kAnd : ReduceOp::kOr;
 }
 
-// The widest row of the fused RMSNorm. Every back end computes a row in the same steps, in float32
-// with each step rounded to nearest even and none fused, so that all give the same bits:
-//
-//   h     = to_dtype(to_dtype(sum over ranks) + residual)
-//   part  = ((h0*h0 + h1*h1) + h2*h2) + ...   for each 16 bytes of the row, the last maybe shorter
-//   total = the parts added as a binary tree: neighbours first, padded with zeros to a power of two
-//   scale = 1 / sqrt(total / hidden_size + epsilon)
-//   out   = to_dtype((h * scale) * weight)
-inline constexpr uint64_t kMaxHiddenSize = 32768;
-
 }  // namespace allfold
 
 #endif  // ALLFOLD_KERNELS_TYPES_H_

@@ -53,9 +53,13 @@ const (
 	atResidual
 	atWeight
 	atResidualOutput
+	atQuantizedOutput
+	atScales
 )
 
-var operandNames = [...]string{"input", "output", "residual", "weight", "residual output"}
+var operandNames = [...]string{
+	"input", "output", "residual", "weight", "residual output", "quantized output", "scales",
+}
 
 // call is one collective, whatever its element type and its kind of memory.
 type call struct {
@@ -65,6 +69,7 @@ type call struct {
 	root       int
 	columns    int
 	epsilon    float32
+	form       normForm
 	onSlices   bool
 
 	inputCounts, outputCounts []uint64 // By rank.
@@ -176,6 +181,9 @@ func (k *call) checkLengths(c *Comm, operands []operand) error {
 		if k.columns < 0 || in != k.rows(in)*k.columns {
 			return invalid("the input has %d elements, which is not whole rows of %d", in, k.columns)
 		}
+		if k.form.given {
+			return k.checkNormLengths(operands)
+		}
 	}
 	for i := range operands {
 		if i != atWeight && operands[i].length != in {
@@ -266,6 +274,9 @@ func (k *call) invoke(comm uintptr, ranks int, stream uintptr, operands []operan
 		return capi.Allfold_comm_alltoall_transpose(
 			comm, in.address, uint64(k.rows(in.length)), uint64(k.columns), k.dtype, stream, out.address)
 	case CollectiveAllReduceRMSNorm:
+		if k.form.given {
+			return k.invokeNorm(comm, stream, operands)
+		}
 		return capi.Allfold_comm_all_reduce_rms_norm(
 			comm, in.address, operands[atResidual].address, operands[atWeight].address,
 			uint64(k.rows(in.length)), uint64(k.columns), k.dtype, k.epsilon, stream,

@@ -66,6 +66,9 @@ func TestConstantsAreTheHeaders(t *testing.T) {
 		"COLLECTIVE_ALLTOALLV":           allfold.CollectiveAllToAllV,
 		"COLLECTIVE_SEND_RECEIVE":        allfold.CollectiveSendReceive,
 
+		"QUANTIZATION_NONE": allfold.NoQuantization, "QUANTIZATION_FP8_STATIC": allfold.FP8Static,
+		"QUANTIZATION_FP8_PER_ROW": allfold.FP8PerRow,
+
 		"BACKEND_HOST": allfold.BackendHost, "BACKEND_CUDA": allfold.BackendCUDA,
 		"BACKEND_NCCL": allfold.BackendNCCL, "BACKEND_UCX": allfold.BackendUCX,
 
@@ -73,7 +76,7 @@ func TestConstantsAreTheHeaders(t *testing.T) {
 		"ALGORITHM_CHUNKED": allfold.AlgorithmChunked, "ALGORITHM_ORDERED": allfold.AlgorithmOrdered,
 		"ALGORITHM_DELEGATED": allfold.AlgorithmDelegated, "ALGORITHM_TWO_LEVEL": allfold.AlgorithmTwoLevel,
 	}
-	pattern := regexp.MustCompile(`ALLFOLD_((?:ERROR_CODE|OP|COLLECTIVE|BACKEND|ALGORITHM)_\w+) = (\d+)`)
+	pattern := regexp.MustCompile(`ALLFOLD_((?:ERROR_CODE|OP|QUANTIZATION|COLLECTIVE|BACKEND|ALGORITHM)_\w+) = (\d+)`)
 	declared := pattern.FindAllStringSubmatch(header(), -1)
 	equal(t, len(declared), len(constants))
 	for _, match := range declared {

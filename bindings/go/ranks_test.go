@@ -149,14 +149,14 @@ func checkSum(t *testing.T, comm *allfold.Comm, member int, members ...int) {
 }
 
 // bufferOf copies values to a new buffer, which the test closes.
-func bufferOf[T allfold.Element](t *testing.T, device allfold.Device, values []T) *allfold.Buffer[T] {
+func bufferOf[T allfold.Scalar](t *testing.T, device allfold.Device, values []T) *allfold.Buffer[T] {
 	buffer := must(allfold.NewBuffer[T](device, len(values)))
 	t.Cleanup(func() { buffer.Close() })
 	ok(t, buffer.Write(background, nil, values))
 	return buffer
 }
 
-func contents[T allfold.Element](t *testing.T, stream *allfold.Stream, buffer *allfold.Buffer[T]) []T {
+func contents[T allfold.Element | allfold.Float8E4M3](t *testing.T, stream *allfold.Stream, buffer *allfold.Buffer[T]) []T {
 	t.Helper()
 	values := poisoned[T](buffer.Len())
 	ok(t, buffer.Read(background, stream, values))

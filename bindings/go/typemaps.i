@@ -35,6 +35,8 @@
 %ignore allfold_unique_id;
 %allfold_go_output(allfold_message *, "*Message")
 %ignore allfold_message;
+%allfold_go_output(allfold_norm *, "*Norm")
+%ignore allfold_norm;
 
 // SWIG's default is int, which C would silently truncate.
 %typemap(gotype) int32_t "int32"

@@ -96,6 +96,8 @@
   (const allfold_message *receives, size_t receive_count)
 };
 %ignore allfold_message;
+%long_array(const allfold_norm *, )
+%ignore allfold_norm;
 
 // Every DataType is one of the library's own, and a span has no shape.
 %ignore allfold_dtype_opaque;

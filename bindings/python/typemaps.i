@@ -123,6 +123,12 @@ static void Free_##TYPE(void *pointer) { TYPE##_free(pointer); }
 %typemap(in) const uint64_t * "if (!($1 = ($1_ltype)PyBytes_AsString($input))) SWIG_fail;"
 %typemap(argout) const uint64_t * ""
 
+%ignore allfold_norm;
+%typemap(in) const allfold_norm * (allfold_norm value) {
+  if (PyBytes_Size($input) != sizeof value) SWIG_exception_fail(SWIG_TypeError, "not a norm");
+  $1 = memcpy(&value, PyBytes_AsString($input), sizeof value);
+}
+
 // The log's context is a number that names a sink, so it has no lifetime to get wrong.
 %typemap(in) (allfold_log_callback callback, void *context) {
   $1 = QueueLogLine;

@@ -15,6 +15,18 @@ constexpr uint64_t kByteLimit = uint64_t{1} << 48;
   throw Error(ErrorCode::kInvalidArgument, message);
 }
 
+void CheckNorm(const Call& call) {
+  const NormOperands& norm = call.norm;
+  if (!std::isfinite(norm.epsilon) || norm.epsilon < 0) {
+    Refuse("epsilon must be finite and not negative");
+  }
+  if (!std::isfinite(norm.weight_offset)) Refuse("weight_offset must be finite");
+  if (call.shape.norm.quantization == Quantization::kNone &&
+      (norm.quantized_output != nullptr || norm.scales != nullptr)) {
+    Refuse("quantized_output or scales is given, but no quantization");
+  }
+}
+
 // The written buffers come last.
 Extents ExtentsOf(const Call& call, int rank, int world_size) {
   Extents extents;
@@ -24,9 +36,23 @@ Extents ExtentsOf(const Call& call, int rank, int world_size) {
   if (size == 0) return extents;
   if (call.shape.Sends(rank)) add({"input", call.input, InputBytes(call.shape, world_size), false});
   if (call.shape.traits().epilogue == Epilogue::kRmsNorm) {
-    add({"residual", call.residual, size, false});
-    add({"weight", call.weight, call.shape.columns * SizeOf(call.shape.dtype), false});
-    add({"residual_output", call.residual_output, size, true, 1});
+    constexpr size_t kNothing = SIZE_MAX;
+    const Shape& shape = call.shape;
+    const NormOperands& norm = call.norm;
+    if (shape.norm.adds_residual) add({"residual", norm.residual, size, false});
+    const DType weight = shape.norm.wide_weight ? DType::kFloat32 : shape.dtype;
+    add({"weight", norm.weight, shape.columns * SizeOf(weight), false, kNothing, weight});
+    if (shape.norm.quantization != Quantization::kNone) {
+      add({"scales", norm.scales,
+           shape.norm.ScaleCount(shape.count / shape.columns) * sizeof(float),
+           shape.norm.quantization == Quantization::kFp8PerRow, kNothing, DType::kFloat32});
+      add({"quantized_output", norm.quantized_output, shape.count, true, kNothing,
+           DType::kFloat8E4M3});
+    }
+    if (norm.residual_output != nullptr) {
+      add({"residual_output", norm.residual_output, size, true,
+           shape.norm.adds_residual ? 1 : kNothing});
+    }
   }
   if (call.shape.Receives(rank)) add({"output", call.output, size, true, 0});
   return extents;
@@ -75,6 +101,13 @@ Shape MatrixShape(Collective collective, DType dtype, uint64_t rows, uint64_t co
   return shape;
 }
 
+bool IsWideWeight(DType weight, DType rows) {
+  if (weight == rows || weight == DType::kFloat32) return weight != rows;
+  Refuse(std::string("weight_dtype is ") + FindDType(static_cast<int>(weight))->name +
+         "; it must be float32 or the dtype of the input, " +
+         FindDType(static_cast<int>(rows))->name);
+}
+
 void CheckShape(const Shape& shape, int world_size) {
   const Traits& traits = shape.traits();
   const bool in_parts = std::max(traits.input, traits.output) == Length::kCountForEachRank;
@@ -114,14 +147,12 @@ void CheckBuffer(const Extent& extent, DType dtype) {
 
 Extents CheckCall(const Call& call, int rank, int world_size) {
   CheckShape(call.shape, world_size);
-  if (!std::isfinite(call.epsilon) || call.epsilon < 0) {
-    Refuse("epsilon must be finite and not negative");
-  }
-  const Extents extents = ExtentsOf(call, rank, world_size);
   const Traits& traits = call.shape.traits();
+  if (traits.epilogue == Epilogue::kRmsNorm) CheckNorm(call);
+  const Extents extents = ExtentsOf(call, rank, world_size);
   for (size_t i = extents.count; i-- > 0;) {
     const Extent& extent = extents.items[i];
-    CheckBuffer(extent, call.shape.dtype);
+    CheckBuffer(extent, extent.dtype.value_or(call.shape.dtype));
     for (size_t j = i + 1; j < extents.count; ++j) {
       const Extent& later = extents.items[j];
       if (later.written && extent.begin() < later.begin() + later.size &&

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "core/call/call.h"
@@ -17,13 +18,15 @@ struct Extent {
   const void* data;
   uint64_t size;
   bool written;
-  size_t may_replace = 0;  // Of one that is written: the index of its source in a call in place.
+  // Of one that is written: the index of its source in a call in place, or one past any.
+  size_t may_replace = 0;
+  std::optional<DType> dtype{};  // If it is not the call's.
 
   uintptr_t begin() const { return reinterpret_cast<uintptr_t>(data); }
 };
 
 struct Extents {
-  std::array<Extent, 5> items;
+  std::array<Extent, 7> items;
   size_t count;
 
   std::span<const Extent> view() const { return {items.data(), count}; }
@@ -34,6 +37,9 @@ void CheckRank(const char* name, int rank, int world_size);
 // The shape of a call on rows.
 Shape MatrixShape(Collective collective, DType dtype, uint64_t rows, uint64_t columns,
                   int world_size);
+
+// Whether the fused norm's weight is float32 beside 16-bit rows. Any other must be of their type.
+bool IsWideWeight(DType weight, DType rows);
 
 void CheckShape(const Shape& shape, int world_size);
 

@@ -24,12 +24,12 @@ Call Vector(Collective collective, int64_t input, int64_t output, uint64_t count
 
 // Two rows of two elements: 16 bytes, and 8 of weights.
 Call Norm(int input, int residual, int weight, int output, int residual_output) {
-  return {.shape = MatrixShape(Collective::kAllReduceRmsNorm, DType::kFloat32, 2, 2, kWorldSize),
-          .input = At(input),
-          .output = At(output),
-          .residual = At(residual),
-          .weight = At(weight),
-          .residual_output = At(residual_output)};
+  return {
+      .shape = MatrixShape(Collective::kAllReduceRmsNorm, DType::kFloat32, 2, 2, kWorldSize),
+      .input = At(input),
+      .output = At(output),
+      .norm = {
+          .residual = At(residual), .weight = At(weight), .residual_output = At(residual_output)}};
 }
 
 testing::AssertionResult Refused(const Call& call, const char* text) {
@@ -67,6 +67,38 @@ TEST(Arguments, TheNormWorksInPlaceOnlyAsDocumented) {
   EXPECT_TRUE(Refused(Norm(0, 16, 32, 40, 40), "residual_output and output overlap"));
   EXPECT_TRUE(Refused(Norm(0, 0, 32, 0, 56), "residual and output overlap"));
   EXPECT_TRUE(Refused(Norm(0, 16, 32, 4, 56), "overlap"));
+}
+
+TEST(Arguments, TheNormsOtherFormsHaveTheirOwnSizesAndAlignments) {
+  // Rows of 16 bytes in all, a weight of 16, codes of 8, and two scales.
+  const auto make = [](int weight, int quantized, int scales) {
+    Call call = Norm(0, 0, weight, 0, 16);
+    call.shape = MatrixShape(Collective::kAllReduceRmsNorm, DType::kFloat16, 2, 4, kWorldSize);
+    call.shape.norm = {false, true, false, Quantization::kFp8PerRow};
+    call.norm.residual = nullptr;
+    call.norm.quantized_output = At(quantized);
+    call.norm.scales = static_cast<float*>(At(scales));
+    return call;
+  };
+  EXPECT_EQ(CheckCall(make(32, 49, 60), kRank, kWorldSize).count, 6U);
+  EXPECT_TRUE(Refused(make(34, 51, 60), "weight is not aligned to its element size, 4"));
+  EXPECT_TRUE(Refused(make(32, 49, 62), "scales is not aligned"));
+  EXPECT_TRUE(Refused(make(32, 47, 60), "weight and quantized_output overlap"));
+  EXPECT_TRUE(Refused(make(32, 67, 60), "scales and quantized_output overlap"));
+  EXPECT_TRUE(Refused(make(32, 0, 60), "quantized_output and output overlap"));
+  EXPECT_TRUE(Refused(make(16, 49, 60), "weight and residual_output overlap"));
+  EXPECT_TRUE(Refused(make(32, -0x100000, 60), "quantized_output is NULL"));
+  EXPECT_TRUE(Refused(make(32, 49, -0x100000), "scales is NULL"));
+  EXPECT_TRUE(Refused(make(32, 49, 32), "weight and scales overlap"));
+  Call call = make(32, 49, 32);
+  call.shape.norm.quantization = Quantization::kFp8Static;
+  call.norm.residual_output = nullptr;
+  EXPECT_EQ(CheckCall(call, kRank, kWorldSize).count, 5U);
+  call.norm.weight_offset = NAN;
+  EXPECT_TRUE(Refused(call, "weight_offset"));
+  call = make(32, 49, 60);
+  call.shape.norm.quantization = Quantization::kNone;
+  EXPECT_TRUE(Refused(call, "no quantization"));
 }
 
 TEST(Arguments, Pointers) {
@@ -112,7 +144,7 @@ TEST(Arguments, RootEpsilonAndTheNormsType) {
   }
   for (const float epsilon : {-1e-6F, NAN, INFINITY}) {
     Call call = Norm(0, 16, 32, 40, 56);
-    call.epsilon = epsilon;
+    call.norm.epsilon = epsilon;
     EXPECT_TRUE(Refused(call, "epsilon"));
   }
   for (const DType dtype : {DType::kInt32, DType::kFloat64}) {

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "core/call/collective.h"
+#include "kernels/norm.h"
 #include "kernels/signature.h"
 #include "kernels/types.h"
 
@@ -27,6 +28,7 @@ struct Shape {
   uint64_t columns = 0;      // Or the hidden size.
   uint16_t opaque_type = 0;  // A digest of its name, if it has one. The dtype is then uint8.
   uint16_t dimensions = 0;   // A digest of the array's shape, if the caller gave one.
+  NormForm norm{};
 
   const Traits& traits() const { return TraitsOf(collective); }
   // A rank that does not send has no input, and one that does not receive has no output.
@@ -50,10 +52,7 @@ struct Call {
   Shape shape;
   const void* input = nullptr;
   void* output = nullptr;
-  const void* residual = nullptr;
-  const void* weight = nullptr;
-  void* residual_output = nullptr;
-  float epsilon = 0;
+  NormOperands norm{};
   uintptr_t stream = 0;
   bool captured = false;                // Whether the stream is being captured into a graph.
   std::optional<uint64_t> stream_id{};  // Of an eager call on a GPU; see device::StreamId.
@@ -70,6 +69,20 @@ inline uint64_t InputBytes(const Shape& shape, int world_size) {
 }
 inline uint64_t OutputBytes(const Shape& shape, int world_size) {
   return BytesOf(shape.traits().output, shape, world_size);
+}
+
+// Calls action(data, bytes, dtype) for each buffer that the call writes on this rank.
+template <typename Action>
+void ForEachOutput(const Call& call, int world_size, Action action) {
+  const Shape& shape = call.shape;
+  for (void* output : {call.output, call.norm.residual_output}) {
+    if (output != nullptr) action(output, OutputBytes(shape, world_size), shape.dtype);
+  }
+  if (shape.norm.quantization == Quantization::kNone) return;
+  action(call.norm.quantized_output, shape.count, DType::kFloat8E4M3);
+  if (shape.norm.quantization == Quantization::kFp8PerRow) {
+    action(call.norm.scales, shape.count / shape.columns * sizeof(float), DType::kFloat32);
+  }
 }
 
 // What one sender has for one rank, and each row of that.

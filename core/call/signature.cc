@@ -13,6 +13,28 @@ static_assert(kFirstOpaque + kDigests <= Signature::kAnyType);
 // Rows this long are few, so their number stands in for their length.
 constexpr uint64_t kLongRow = uint64_t{1} << (Signature::kOpShift - 1);
 
+// The fused norm's rows are short, which leaves these bits for its form.
+constexpr uint64_t kNoResidual = 2 * kMaxHiddenSize;
+constexpr uint64_t kWideWeight = 2 * kNoResidual;
+constexpr uint64_t kOffsetWeight = 2 * kWideWeight;
+static_assert(kOffsetWeight < kLongRow);
+
+uint64_t BitsOf(const NormForm& form) {
+  return (form.adds_residual ? 0 : kNoResidual) | (form.wide_weight ? kWideWeight : 0) |
+         (form.offsets_weight ? kOffsetWeight : 0) |
+         static_cast<uint64_t>(form.quantization) << Signature::kOpShift;
+}
+
+std::string DescribeNorm(uint64_t detail, Quantization quantization) {
+  std::string text = ", rows of " + std::to_string(detail % kNoResidual);
+  if ((detail & kNoResidual) != 0) text += ", no residual";
+  if ((detail & kWideWeight) != 0) text += ", a float32 weight";
+  if ((detail & kOffsetWeight) != 0) text += ", a weight offset";
+  if (quantization == Quantization::kFp8Static) text += ", static FP8";
+  if (quantization == Quantization::kFp8PerRow) text += ", FP8 per row";
+  return text;
+}
+
 template <typename Values>
 uint32_t Digest(const Values& values) {
   uint32_t digest = 1;
@@ -70,7 +92,8 @@ Signature Sign(const Shape& shape) {
   const uint64_t row = shape.columns * unit;
   const uint64_t detail =
       row < kLongRow ? row + shape.root : kLongRow + shape.count / shape.columns % kLongRow;
-  return {.kind = detail | FindReduceOp(static_cast<int>(shape.op)) << Signature::kOpShift |
+  return {.kind = detail | BitsOf(shape.norm) |
+                  FindReduceOp(static_cast<int>(shape.op)) << Signature::kOpShift |
                   type << Signature::kTypeShift |
                   uint64_t{shape.dimensions} << Signature::kShapeShift,
           .size = shape.count * unit | static_cast<uint64_t>(shape.collective)
@@ -100,9 +123,11 @@ std::string Describe(const Signature& signature) {
   if (traits.input == Length::kNone) return text + ")";
 
   text += DescribeElements(signature, !traits.by_messages);
-  if (traits.reduces && traits.epilogue == Epilogue::kNone)
-    text.append(", ").append(kReduceOps[op].name);
   const uint64_t detail = signature.kind % (2 * kLongRow);
+  if (traits.epilogue == Epilogue::kRmsNorm) {
+    return text + DescribeNorm(detail, static_cast<Quantization>(op)) + ")";
+  }
+  if (traits.reduces) text.append(", ").append(kReduceOps[op].name);
   if (traits.from_root || traits.to_root) text += ", root " + std::to_string(detail);
   if (traits.has_rows) {
     text += detail < kLongRow ? ", rows of " + std::to_string(detail / UnitOf(signature))

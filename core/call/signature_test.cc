@@ -44,6 +44,28 @@ TEST(Signature, OnlyARankThatStandsAgainstAMajorityIsBlamed) {
   }
 }
 
+TEST(Signature, EachFormOfTheNormDiffersAndIsNamed) {
+  const auto sign = [](int number) {
+    return Sign({.collective = Collective::kAllReduceRmsNorm,
+                 .dtype = DType::kFloat16,
+                 .count = 2 * kMaxHiddenSize,
+                 .columns = kMaxHiddenSize,
+                 .norm = {(number & 1) == 0, (number & 2) != 0, (number & 4) != 0,
+                          static_cast<Quantization>(number / 8)}});
+  };
+  constexpr int kForms = 8 * kQuantizationCount;
+  for (int one = 0; one < kForms; ++one) {
+    for (int other = 0; other < kForms; ++other) {
+      EXPECT_EQ(sign(one).AgreesWith(sign(other)), one == other);
+      EXPECT_EQ(Describe(sign(one)) == Describe(sign(other)), one == other);
+    }
+  }
+  EXPECT_EQ(Describe(sign(0)), "all_reduce_rms_norm(65536 x float16, rows of 32768)");
+  EXPECT_EQ(Describe(sign(kForms - 1)),
+            "all_reduce_rms_norm(65536 x float16, rows of 32768, no residual, a float32 weight, a "
+            "weight offset, FP8 per row)");
+}
+
 TEST(Signature, CallsAgreeOnlyIfEveryFieldDoes) {
   std::mt19937_64 random(1);
   const auto draw = [&] {

@@ -256,11 +256,6 @@ Route ChooseRoute(const Shape& shape, const Settings& settings, const Situation&
   if (bytes <= limits.one_shot_max_size) {
     return native(Algorithm::kOneShot, "the message fits one_shot_max_size");
   }
-  if (situation.on_gpu && traits.epilogue == Epilogue::kRmsNorm && !settings.one_shot_max_size &&
-      bytes <= 2 * limits.one_shot_max_size && situation.world_size > 2 &&
-      !IsOnPcie(settings, situation)) {
-    return native(Algorithm::kOneShot, "one-shot saves the fused norm a second kernel");
-  }
   if (bytes <= limits.two_shot_max_size) {
     return native(Algorithm::kTwoShot, "the message is larger than one_shot_max_size");
   }

@@ -67,6 +67,12 @@ struct GeneralSum : General {
   }
 };
 
+// The same of aligned, whole vectors, at any world size that has a FastSum.
+template <typename F>
+struct WholeSum : GeneralSum<F> {
+  static constexpr bool kWhole = true;
+};
+
 // The same case with batches of another size.
 template <typename Case, int kSize>
 struct Batched : Case {

@@ -153,6 +153,24 @@ ALLFOLD_DEVICE Vec Sum(const Vec (&vectors)[N], int count = N) {
   return Format::Narrow(sum);
 }
 
+// The bits of Sum, in a sixth of its instructions. Float32 has at least twice the digits of a
+// 16-bit float and two more, so rounding a sum of two through it is the same as rounding it once.
+template <typename Format>
+ALLFOLD_DEVICE Vec SumOfTwo(Vec a, Vec b) {
+  if constexpr (std::is_same_v<Format, Float32>) {
+    return Sum<Format>({a, b});
+  } else {
+    auto sums = BitCast<typename Format::Pairs>(a);
+    const auto terms = BitCast<typename Format::Pairs>(b);
+    ALLFOLD_UNROLL
+    for (int i = 0; i < sums.kCount; ++i) {
+      sums.at[i] = std::is_same_v<Format, Bfloat16> ? AddBfloat16(sums.at[i], terms.at[i])
+                                                    : AddFloat16(sums.at[i], terms.at[i]);
+    }
+    return BitCast<Vec>(sums);
+  }
+}
+
 template <typename T>
 ALLFOLD_DEVICE T Combine(T a, T b, ReduceOp op) {
   if (op == ReduceOp::kMax || op == ReduceOp::kMin) {

@@ -21,7 +21,8 @@ const void* Find(const Variant& variant) {
     case Kernel::kRelayCopy:
       return RelayKernel(variant);
     case Kernel::kOneShotRmsNorm:
-    case Kernel::kOneShotRows:
+    case Kernel::kTwoShotRmsNorm:
+    case Kernel::kSumRows:
     case Kernel::kAddRmsNorm:
       return RmsNormKernel(variant);
   }

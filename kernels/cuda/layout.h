@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/norm.h"
 #include "kernels/types.h"
 
 namespace allfold::gpu {
@@ -28,8 +29,8 @@ inline constexpr uint32_t kFewWorkers = 256;
 // With one warp less a thread gets 64 registers, not 56, which two-shot needs at the most ranks.
 inline constexpr uint32_t kRoomyWorkers = kManyWorkers - kWarpSize;
 
-// The most warps that it takes to give each vector of a row a thread.
-inline constexpr uint32_t kMaxRowWarps = kMaxHiddenSize * sizeof(float) / 16 / kWarpSize;
+// The most warps' worth of vectors in a block of the fused norm, which is that of the longest row.
+inline constexpr uint32_t kMaxTileWarps = kMaxHiddenSize * sizeof(float) / 16 / kWarpSize;
 
 // The unit in which data moves. Only each half is atomic.
 struct alignas(16) Vec {
@@ -177,6 +178,25 @@ struct Cut {
   uint32_t rounds;
 };
 
+// Divides by multiplying, which is exact while the dividend times the divisor is below 2^31.
+struct Divisor {
+  uint32_t value;
+  uint32_t inverse;
+
+  static constexpr Divisor Of(uint32_t value) { return {value, (uint32_t{1} << 31) / value + 1}; }
+  constexpr uint32_t Divide(uint32_t dividend) const {
+    return static_cast<uint32_t>(uint64_t{2 * dividend} * inverse >> 32);
+  }
+};
+
+// How the fused norm's rows, which number Cut::rounds, are dealt to blocks. See row_tile.h.
+struct RowCut {
+  uint32_t rows;  // In a block.
+  Divisor parts;  // How many blocks share a row.
+  Divisor piece;  // The vectors of a row in a block, as whole warps.
+  Divisor shard;  // Of two-shot, or else 0: the vectors of a block that each rank adds up.
+};
+
 // Kernels count time in ticks of 2^20 ns, about a millisecond, and wait for at most 13 days.
 inline constexpr int kTickShift = 20;
 inline constexpr uint32_t kMaxTimeoutTicks = uint32_t{1} << 30;
@@ -213,11 +233,9 @@ struct Args {
       input_stride;  // From the input for one peer to that for the next; 0 if all get the same.
   uint64_t row_bytes;
 
-  const char* residual;
-  const char* weight;
-  char* residual_output;
-  float epsilon;
-  uint32_t parts;  // How many blocks share a row.
+  NormOperands norm;  // Its residual_output is `output` where the caller gave none.
+  NormForm form;
+  RowCut row_cut;
 
   bool push;  // Whether a call that cannot go direct is pushed, and not staged.
   RegionRef input_region;
@@ -260,9 +278,11 @@ struct Shared {
   volatile uint32_t unread;       // Keeps the loads that only warm a cache.
   const char* inputs[kMaxRanks];  // By rank.
   char* outputs[kMaxRanks];       // By distance from this rank.
-  uint64_t arrivals;              // Counts the squares that the cluster's blocks send.
+  // A row's sum of squares, and its largest magnitude. See row_sum.h.
+  uint64_t arrivals[2];  // Counts what the cluster's blocks send.
+  float static_scale;
   union {
-    alignas(16) float squares[kMaxRowWarps];
+    alignas(16) float of_warps[2][kMaxTileWarps];
     Chunk chunks[kMaxLinks];
   };
 };

@@ -61,20 +61,16 @@ cudaError_t LaunchReduceParts(const void* parts, uint64_t stride, int part_count
                static_cast<char*>(output));
 }
 
-cudaError_t LaunchAddRmsNorm(const void* sum, const void* residual, const void* weight,
-                             uint64_t rows, uint32_t hidden_size, DType dtype, float epsilon,
-                             void* output, void* residual_output, cudaStream_t stream) {
+cudaError_t LaunchAddRmsNorm(void* values, uint64_t rows, uint32_t hidden_size, DType dtype,
+                             const NormForm& form, const NormOperands& operands,
+                             cudaStream_t stream) {
   if (rows == 0 || hidden_size == 0) return cudaSuccess;
   Args args{};
-  args.input = static_cast<const char*>(sum);
-  args.output = static_cast<char*>(output);
-  args.residual = static_cast<const char*>(residual);
-  args.weight = static_cast<const char*>(weight);
-  args.residual_output = static_cast<char*>(residual_output);
+  args.output = static_cast<char*>(values);
   args.row_bytes = hidden_size * SizeOf(dtype);
   args.bytes = rows * args.row_bytes;
   args.dtype = dtype;
-  args.epsilon = epsilon;
+  SetNorm(form, operands, args);
   const Plan plan = MakePlan(Kernel::kAddRmsNorm, args);
   return Launch(plan, args, /*dependent=*/false, stream);
 }

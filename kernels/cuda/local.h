@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "kernels/norm.h"
 #include "kernels/types.h"
 
 namespace allfold::gpu {
@@ -18,11 +19,11 @@ cudaError_t LoadKernels();
 cudaError_t LaunchReduceParts(const void* parts, uint64_t stride, int part_count, uint64_t count,
                               DType dtype, ReduceOp op, void* output, cudaStream_t stream);
 
-// The steps of the fused RMSNorm that follow the sum. `output` may equal `sum`, and
-// `residual_output` may equal `residual`.
-cudaError_t LaunchAddRmsNorm(const void* sum, const void* residual, const void* weight,
-                             uint64_t rows, uint32_t hidden_size, DType dtype, float epsilon,
-                             void* output, void* residual_output, cudaStream_t stream);
+// The steps of the fused RMSNorm that follow the sum, which `values` holds until it gets the
+// output.
+cudaError_t LaunchAddRmsNorm(void* values, uint64_t rows, uint32_t hidden_size, DType dtype,
+                             const NormForm& form, const NormOperands& operands,
+                             cudaStream_t stream);
 
 // Fills `output` with NaN of any float type if `*failed`, read on the device, is not zero.
 cudaError_t LaunchPoisonIf(const uint32_t* failed, void* output, uint64_t bytes,

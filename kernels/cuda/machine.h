@@ -43,7 +43,7 @@ ALLFOLD_PRIMITIVE float ShuffleXor(float value, int mask);
 ALLFOLD_PRIMITIVE void WaitForPreviousKernel();
 ALLFOLD_PRIMITIVE void AllowNextKernel();
 
-// Messages between the shared memories of a cluster's blocks, once in a kernel. Every thread calls
+// Messages between the shared memories of a cluster's blocks, once for a count. Every thread calls
 // Expect, then Wait, after which it may Send, and then Receive, which returns once `bytes` are in.
 ALLFOLD_PRIMITIVE void ExpectFromCluster(uint64_t* arrivals, uint32_t bytes);
 ALLFOLD_PRIMITIVE void WaitForCluster();
@@ -90,6 +90,9 @@ ALLFOLD_PRIMITIVE void IncrementRelease(uint32_t* address);
 ALLFOLD_PRIMITIVE float Float16ToFloat(uint16_t bits);
 ALLFOLD_PRIMITIVE uint32_t PackFloat16(float low, float high);
 ALLFOLD_PRIMITIVE uint32_t PackBfloat16(float low, float high);
+// Of two pairs, likewise.
+ALLFOLD_PRIMITIVE uint32_t AddFloat16(uint32_t a, uint32_t b);
+ALLFOLD_PRIMITIVE uint32_t AddBfloat16(uint32_t a, uint32_t b);
 
 // The thread's number among the workers. In the first warp it is past the end of any loop.
 ALLFOLD_DEVICE uint32_t WorkerIndex() { return ThreadIndex() - kWarpSize; }

@@ -92,6 +92,36 @@ class Mailbox {
     return !every_bit_ || lane_.ok();
   }
 
+  // Where one vector comes from, if from anywhere.
+  struct Source {
+    int peer = -1;
+    uint32_t index = 0;
+  };
+
+  // Like Receive, but sets each value from a source of its own. It is not for every bit.
+  template <int kCount>
+  ALLFOLD_DEVICE bool ReceiveEach(const Source (&sources)[kCount], Vec (&values)[kCount]) {
+    Vec* places[kCount] = {};
+    const auto for_each = [&](auto action) {
+      ALLFOLD_UNROLL
+      for (int k = 0; k < kCount; ++k) {
+        if (sources[k].peer >= 0) action(k);
+      }
+    };
+    for_each([&](int k) {
+      places[k] = Pinned(VectorAt(0, inbox_, sources[k].index) + sources[k].peer * kWarpSize);
+    });
+    for (Watchdog watchdog;;) {
+      for_each([&](int k) { values[k] = LoadRelaxed(places[k], lane_.hint()); });
+      int missing = -1;
+      for_each([&](int k) { missing = Top(values[k]) == kEmptyTop ? sources[k].peer : missing; });
+      if (missing < 0) break;
+      if (!lane_.KeepWaiting(watchdog, missing)) return false;
+    }
+    for_each([&](int k) { StoreRelaxed(places[k], {kEmpty, kEmpty}, lane_.hint()); });
+    return true;
+  }
+
  private:
   static constexpr uint32_t kEmptyTop = kEmpty >> 32;
   static constexpr uint32_t kEscapedTop = kEmptyTop - 1;

@@ -27,8 +27,9 @@ uint64_t RoundUp(uint64_t value, uint64_t unit) { return DivideUp(value, unit) *
 
 bool IsWholeSum(const Args& args) {
   uint64_t bits = args.bytes | args.row_bytes;
-  for (const char* buffer : std::initializer_list<const char*>{
-           args.input, args.output, args.residual, args.weight, args.residual_output}) {
+  for (const void* buffer : std::initializer_list<const void*>{
+           args.input, args.output, args.norm.residual, args.norm.weight, args.norm.residual_output,
+           args.norm.quantized_output}) {
     bits |= reinterpret_cast<uintptr_t>(buffer);
   }
   return args.op == ReduceOp::kSum && bits % sizeof(Vec) == 0;
@@ -37,8 +38,7 @@ bool IsWholeSum(const Args& args) {
 // As select.h chooses.
 bool HasFastCase(const Variant& variant) {
   const bool fast_kernel = variant.kernel != Kernel::kReduceScatter &&
-                           variant.kernel != Kernel::kCopy &&
-                           variant.kernel != Kernel::kOneShotRows;
+                           variant.kernel != Kernel::kCopy && variant.kernel != Kernel::kSumRows;
   const bool fast_world = variant.kernel == Kernel::kAddRmsNorm || variant.world == 2 ||
                           variant.world == 4 || variant.world == 8;
   return variant.whole_sum && fast_kernel && Is<kActivation>(variant.dtype) && fast_world;
@@ -66,17 +66,43 @@ Cut SpreadChunked(const Args& args) {
   return Spread(args, args.world, max_piece, std::min<uint64_t>(lanes, layout.lanes));
 }
 
+struct Tiling {
+  uint64_t rows;
+  uint64_t piece;
+  uint64_t shard;
+};
+
 // Splits each row over as many blocks as there are to spare.
-void SpreadRows(Args& args) {
+Tiling TileRows(Kernel kernel, const Args& args) {
   const Layout& layout = args.layout;
   const uint64_t vectors = VectorsIn(args.row_bytes);
-  const uint64_t rows = args.bytes / args.row_bytes;
+  const uint64_t all_rows = args.bytes / args.row_bytes;
   const uint64_t most =
-      std::min({layout.lanes / rows, vectors / kMinPiece, uint64_t{layout.max_cluster}});
-  args.cut.piece = RoundUp(DivideUp(vectors, std::max<uint64_t>(most, 1)), kWarpSize);
-  args.parts = DivideUp(vectors, args.cut.piece);
-  args.cut.rounds = rows;
-  args.cut.blocks = std::min<uint64_t>(rows * args.parts, layout.lanes);
+      std::min({layout.lanes / all_rows, vectors / kMinPiece, uint64_t{layout.max_cluster}});
+  const uint64_t rows = DivideUp(all_rows, layout.lanes);
+  const uint64_t piece = RoundUp(DivideUp(vectors, std::max<uint64_t>(most, 1)), kWarpSize);
+  // Two vectors are a sector of the cache.
+  return {rows, piece,
+          kernel == Kernel::kTwoShotRmsNorm ? RoundUp(DivideUp(rows * piece, args.world), 2) : 0};
+}
+
+void SpreadRows(Kernel kernel, Args& args) {
+  const auto [rows, piece, shard] = TileRows(kernel, args);
+  const uint64_t parts = DivideUp(VectorsIn(args.row_bytes), piece);
+  const uint64_t all_rows = args.bytes / args.row_bytes;
+  args.row_cut = {static_cast<uint32_t>(rows), Divisor::Of(parts), Divisor::Of(piece),
+                  shard != 0 ? Divisor::Of(shard) : Divisor{}};
+  args.cut = {static_cast<uint32_t>(DivideUp(all_rows, rows) * parts),
+              static_cast<uint32_t>(rows * piece), static_cast<uint32_t>(all_rows)};
+}
+
+Plan PlanNorm(Variant variant, const Args& args) {
+  const bool one_shot = variant.kernel == Kernel::kOneShotRmsNorm;
+  const uint32_t workers = NormWorkers(HasFastCase(variant), one_shot ? args.world : 1);
+  variant.once = HasFastCase(variant) && variant.kernel != Kernel::kTwoShotRmsNorm &&
+                 args.row_cut.rows == 1 && args.cut.piece <= workers;
+  return {variant, args.cut.blocks, kWarpSize + std::min(args.cut.piece, workers),
+          variant.kernel == Kernel::kSumRows ? 1 : args.row_cut.parts.value};
 }
 
 }  // namespace
@@ -115,10 +141,16 @@ PipeLayout MakePipeLayout(const Layout& layout, uint64_t bytes, int world) {
           .slot_vectors = static_cast<uint32_t>(RoundDown(slot_bytes / sizeof(Vec), kWarpSize))};
 }
 
-bool FitsOneShotRmsNorm(Args args) {
-  const uint64_t rows_per_lane = DivideUp(args.bytes / args.row_bytes, args.layout.lanes);
-  SpreadRows(args);
-  return rows_per_lane * args.cut.piece <= args.layout.slot_vectors;
+bool FitsFusedNorm(Kernel kernel, const Args& args) {
+  const auto [rows, piece, shard] = TileRows(kernel, args);
+  return rows * piece <= uint64_t{kMaxTileWarps} * kWarpSize &&
+         (shard != 0 ? 2 * shard : rows * piece) <= args.layout.slot_vectors;
+}
+
+void SetNorm(const NormForm& form, const NormOperands& operands, Args& args) {
+  args.form = form;
+  args.norm = operands;
+  if (operands.residual_output == nullptr) args.norm.residual_output = args.output;
 }
 
 uint64_t Capacity(Kernel kernel, const Layout& layout, int world) {
@@ -129,9 +161,9 @@ uint64_t Capacity(Kernel kernel, const Layout& layout, int world) {
 
 Plan MakePlan(Kernel kernel, Args& args) {
   const Layout& layout = args.layout;
-  args.parts = 1;
   const bool kept = args.bytes <= kMostKeptBytes && layout.ranks_per_host_link == 0;
   args.cache_hint = kept ? CacheHint::kEvictLast : CacheHint::kNormal;
+  Variant variant = {kernel, args.dtype, args.world, IsWholeSum(args), false};
   switch (kernel) {
     case Kernel::kTwoShot:
       args.cut = Spread(args, args.world, layout.slot_vectors / 2, layout.lanes);
@@ -145,27 +177,27 @@ Plan MakePlan(Kernel kernel, Args& args) {
       args.cut = SpreadRelay(kernel, args);
       break;
     case Kernel::kOneShotRmsNorm:
-    case Kernel::kOneShotRows:
-      SpreadRows(args);
-      break;
+    case Kernel::kTwoShotRmsNorm:
+      SpreadRows(kernel, args);
+      return PlanNorm(variant, args);
+    case Kernel::kSumRows:
+      return PlanNorm(variant, args);
     case Kernel::kAddRmsNorm:
       args.cut = {static_cast<uint32_t>(std::min(args.bytes / args.row_bytes, kMaxLocalBlocks)),
-                  static_cast<uint32_t>(VectorsIn(args.row_bytes)), 1};
-      break;
+                  static_cast<uint32_t>(RoundUp(VectorsIn(args.row_bytes), kWarpSize)), 1};
+      args.row_cut = {1, Divisor::Of(1), Divisor::Of(args.cut.piece), {}};
+      return PlanNorm(variant, args);
     case Kernel::kOneShot:
     case Kernel::kReduceScatter:
     case Kernel::kCopy:
       args.cut = Spread(args, 1, layout.slot_vectors, layout.lanes);
   }
-  Variant variant = {kernel, args.dtype, args.world, IsWholeSum(args), false};
   const bool roomy = kernel == Kernel::kTwoShot && args.world == kMaxRanks;
   variant.once = HasFastCase(variant) && kernel != Kernel::kChunked && !IsRelay(kernel) &&
-                 args.cut.piece <= (roomy ? kRoomyWorkers : kManyWorkers) &&
-                 (kernel != Kernel::kOneShotRmsNorm || args.cut.rounds <= layout.lanes);
+                 args.cut.piece <= (roomy ? kRoomyWorkers : kManyWorkers);
   const uint64_t workers = std::min<uint64_t>(RoundUp(args.cut.piece, kWarpSize),
                                               variant.once ? kManyWorkers : kFewWorkers);
-  return {variant, args.cut.blocks, static_cast<uint32_t>(kWarpSize + workers),
-          kernel == Kernel::kOneShotRows ? 1 : args.parts};
+  return {variant, args.cut.blocks, static_cast<uint32_t>(kWarpSize + workers), 1};
 }
 
 }  // namespace allfold::gpu

@@ -19,10 +19,11 @@ enum class Kernel : uint8_t {
   kRelayReduceScatter,
   kRelayCopy,
   kOneShotRmsNorm,
-  kOneShotRows,  // In place of kOneShotRmsNorm with a cluster.
+  kTwoShotRmsNorm,
+  kSumRows,  // In place of those two with a cluster.
   kAddRmsNorm,
 };
-inline constexpr int kKernelCount = 11;
+inline constexpr int kKernelCount = 12;
 
 // Names one compiled kernel.
 struct Variant {
@@ -46,13 +47,23 @@ Layout MakeLayout(uint64_t workspace_bytes, int world, int max_lanes, int max_cl
 // The lanes for messages follow those of `layout`, and take up to `bytes`.
 PipeLayout MakePipeLayout(const Layout& layout, uint64_t bytes, int world);
 
-// Whether kOneShotRmsNorm can take the call that `args` describes.
-bool FitsOneShotRmsNorm(Args args);
+// The most workers of a norm's kernel, in which each holds a vector of `slots` ranks with a
+// residual.
+constexpr uint32_t NormWorkers(bool fast, int slots) {
+  return fast && slots < kMaxRanks ? kManyWorkers : kFewWorkers;
+}
+
+// Whether kOneShotRmsNorm or kTwoShotRmsNorm can take the call that `args` describes.
+bool FitsFusedNorm(Kernel kernel, const Args& args);
+
+// Fills in what a norm's kernel needs besides the rows' sizes and `output`.
+void SetNorm(const NormForm& form, const NormOperands& operands, Args& args);
 
 // The most that one launch of kOneShot or kTwoShot takes. The other kernels take any size.
 uint64_t Capacity(Kernel kernel, const Layout& layout, int world);
 
 // Also sets the fields of `args` that say how the call is cut up.
+// For kSumRows they must be those of the kernel that it replaces.
 Plan MakePlan(Kernel kernel, Args& args);
 
 }  // namespace allfold::gpu

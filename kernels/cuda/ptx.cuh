@@ -237,6 +237,28 @@ ALLFOLD_PRIMITIVE uint32_t PackBfloat16(float low, float high) {
   return bits;
 }
 
+ALLFOLD_PRIMITIVE uint32_t AddFloat16(uint32_t a, uint32_t b) {
+  uint32_t sums;
+  asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sums) : "r"(a), "r"(b));
+  return sums;
+}
+
+// As a * 1 + b, since the addition itself came with Hopper.
+ALLFOLD_PRIMITIVE uint32_t AddBfloat16(uint32_t a, uint32_t b) {
+  uint32_t sums;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sums) : "r"(a), "r"(0x3f803f80), "r"(b));
+  return sums;
+}
+
+#if __CUDA_ARCH__ >= 890
+// To E4M3, with the bits of fold.h's Float8, which serves earlier GPUs and the simulator.
+ALLFOLD_PRIMITIVE uint16_t PackFloat8(float low, float high) {
+  uint16_t bits;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+#endif
+
 }  // namespace allfold::gpu
 
 #endif  // ALLFOLD_KERNELS_CUDA_PTX_CUH_

@@ -5,9 +5,11 @@
 namespace allfold::gpu {
 
 const void* RmsNormKernel(const Variant& variant) {
-  if (variant.kernel == Kernel::kOneShotRows) return Entry<OneShotRows>::Address();
-  return variant.kernel == Kernel::kAddRmsNorm ? SelectLocalNorm<Entry, AddRmsNorm>(variant)
-                                               : SelectRmsNorm<Entry, OneShotRmsNorm>(variant);
+  if (variant.kernel == Kernel::kSumRows) return Entry<SumRows>::Address();
+  if (variant.kernel == Kernel::kAddRmsNorm) return SelectLocalNorm<Entry, AddRmsNorm>(variant);
+  return variant.kernel == Kernel::kOneShotRmsNorm
+             ? SelectRmsNorm<Entry, OneShotRmsNorm>(variant)
+             : SelectOverWorlds<Entry, TwoShotRmsNorm>(variant);
 }
 
 }  // namespace allfold::gpu

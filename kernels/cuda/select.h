@@ -54,6 +54,16 @@ auto SelectRmsNorm(const Variant& variant) {
 }
 
 template <template <typename> class Entry, template <typename> class Body>
+auto SelectOverWorlds(const Variant& variant) {
+  const auto pick = [&](auto format) {
+    const bool fast = variant.world == 2 || variant.world == 4 || variant.world == 8;
+    return variant.whole_sum && fast ? Entry<Body<WholeSum<decltype(format)>>>::Address()
+                                     : Entry<Body<GeneralSum<decltype(format)>>>::Address();
+  };
+  return ByFormat(variant.dtype, pick, [] { return decltype(pick(Float32{})){}; });
+}
+
+template <template <typename> class Entry, template <typename> class Body>
 auto SelectLocalNorm(const Variant& variant) {
   const auto pick = [&](auto format) {
     // It does not read the case's world size.

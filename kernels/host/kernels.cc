@@ -149,12 +149,33 @@ void Reduce(Isa isa, DType dtype, ReduceOp op, std::span<const std::byte* const>
 void AddRmsNorm(Isa isa, const RmsNormRows& rows) {
   const DefaultFloatMode mode;
   const size_t row_bytes = rows.hidden_size * SizeOf(rows.dtype);
-  for (size_t at = 0; at < rows.rows * row_bytes; at += row_bytes) {
-    const std::array<const std::byte*, 2> terms = {rows.values + at, rows.residual + at};
-    std::byte* const sum = rows.residual_output + at;
-    Reduce(isa, rows.dtype, ReduceOp::kSum, terms, row_bytes, sum);
-    LoopsFor(isa).normalize(rows.dtype,
-                            {sum, rows.weight, rows.hidden_size, rows.epsilon, rows.values + at});
+  const NormOperands& operands = rows.operands;
+  const bool quantizes = rows.form.quantization != Quantization::kNone;
+  for (size_t row = 0; row < rows.rows; ++row) {
+    const size_t at = row * row_bytes;
+    std::byte* const values = rows.values + at;
+    std::byte* const hidden = operands.residual_output != nullptr
+                                  ? static_cast<std::byte*>(operands.residual_output) + at
+                                  : values;
+    if (rows.form.adds_residual) {
+      const std::array<const std::byte*, 2> terms = {
+          values, static_cast<const std::byte*>(operands.residual) + at};
+      Reduce(isa, rows.dtype, ReduceOp::kSum, terms, row_bytes, hidden);
+    } else if (hidden != values) {
+      std::memcpy(hidden, values, row_bytes);
+    }
+    LoopsFor(isa).normalize(
+        rows.dtype, {.values = hidden,
+                     .hidden_size = rows.hidden_size,
+                     .form = rows.form,
+                     .weight = static_cast<const std::byte*>(operands.weight),
+                     .weight_offset = operands.weight_offset,
+                     .epsilon = operands.epsilon,
+                     .output = values,
+                     .quantized_output = static_cast<std::byte*>(operands.quantized_output) +
+                                         (quantizes ? row * rows.hidden_size : 0),
+                     .scale = operands.scales +
+                              (rows.form.quantization == Quantization::kFp8PerRow ? row : 0)});
   }
 }
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <span>
 
+#include "kernels/norm.h"
 #include "kernels/types.h"
 
 namespace allfold::host {
@@ -24,16 +25,14 @@ const char* NameOf(Isa isa);
 void Reduce(Isa isa, DType dtype, ReduceOp op, std::span<const std::byte* const> sources,
             size_t bytes, std::byte* output, std::byte* copy = nullptr);
 
-// The steps of kernels/types.h that follow the sum over ranks.
+// The steps of kernels/norm.h that follow the sum over ranks.
 struct RmsNormRows {
   DType dtype = DType::kFloat32;
   size_t rows = 0;
   size_t hidden_size = 0;
-  float epsilon = 0;
-  const std::byte* residual = nullptr;
-  const std::byte* weight = nullptr;
-  std::byte* values = nullptr;           // The sum on entry, and the normalised rows on return.
-  std::byte* residual_output = nullptr;  // May equal `residual`.
+  NormForm form;
+  NormOperands operands;
+  std::byte* values = nullptr;  // The sum on entry, and the normalised rows on return.
 };
 void AddRmsNorm(Isa isa, const RmsNormRows& rows);
 

@@ -118,29 +118,50 @@ class KernelsTest : public testing::TestWithParam<Isa> {
     EXPECT_EQ(copy.DifferenceFrom(expected), "") << "the copy";
   }
 
-  void CheckRmsNorm(Type type, size_t width, Flavour flavour, bool in_place) {
-    SCOPED_TRACE(testing::Message() << "rows of " << width << " " << NameOf(type));
+  void CheckRmsNorm(Type type, size_t width, Flavour flavour, bool in_place, uint64_t form = 0) {
+    SCOPED_TRACE(testing::Message()
+                 << "rows of " << width << " " << NameOf(type) << ", form " << form);
     constexpr size_t kRows = 3;
     constexpr float kEpsilon = 1e-5F;
-    const Bytes sum = reference::Generate(type, kRows * width, flavour, width, 0);
+    const auto options = reference::NormOptions::Numbered(form);
+    const Type weight_type = options.float32_weight ? Type::kFloat32 : type;
+    const Bytes sum = reference::Reduce(
+        {reference::Generate(type, kRows * width, flavour, width, 0)}, type, Op::kSum);
     const Bytes residual = reference::Generate(type, kRows * width, flavour, width, 1);
-    const Bytes weight = reference::Generate(type, width, flavour, width, 2);
-    const reference::Normed expected = reference::AddRmsNorm(sum, residual, weight, type, kEpsilon);
+    const Bytes weight = reference::Generate(weight_type, width, flavour, width, 2);
+    const reference::Normed expected =
+        reference::AddRmsNorm(sum, residual, weight, type, kEpsilon, options);
 
+    const bool per_row = options.quantization == reference::Quantization::kPerRow;
     Guarded values(sum, type);
-    Guarded weights(weight, type);
+    Guarded weights(weight, weight_type);
     Guarded residual_input(residual, type);
     Guarded separate(Bytes(sum.size(), kPoison), type);
+    Guarded quantized(Bytes(expected.quantized.size(), kPoison), Type::kFloat8E4M3);
+    Guarded scales(per_row ? Bytes(expected.scales.size(), kPoison) : expected.scales,
+                   Type::kFloat32);
     Guarded& residual_output = in_place ? residual_input : separate;
     {
       std::optional<HostileMode> mode;
       if (in_place) mode.emplace();
       AddRmsNorm(GetParam(),
-                 {static_cast<DType>(type), kRows, width, kEpsilon, residual_input.data(),
-                  weights.data(), values.data(), residual_output.data()});
+                 {static_cast<DType>(type),
+                  kRows,
+                  width,
+                  {options.has_residual, weight_type != type, options.weight_offset != 0,
+                   static_cast<Quantization>(options.quantization)},
+                  {options.has_residual ? residual_input.data() : nullptr, weights.data(),
+                   options.has_residual_output ? residual_output.data() : nullptr, kEpsilon,
+                   options.weight_offset != 0 ? options.weight_offset : -0.0F, quantized.data(),
+                   reinterpret_cast<float*>(scales.data())},
+                  values.data()});
     }
     EXPECT_EQ(values.DifferenceFrom(expected.output), "");
-    EXPECT_EQ(residual_output.DifferenceFrom(expected.residual), "");
+    EXPECT_EQ(options.has_residual_output ? residual_output.DifferenceFrom(expected.residual)
+                                          : residual_input.DifferenceFrom(residual),
+              "");
+    EXPECT_EQ(quantized.DifferenceFrom(expected.quantized), "");
+    EXPECT_EQ(scales.DifferenceFrom(expected.scales), "");
   }
 };
 
@@ -225,6 +246,16 @@ TEST_P(KernelsTest, NormalisesRows) {
     }
     for (const size_t width : {576, 1032, 1440, 4096, 5120, 12289, 32767, 32768}) {
       CheckRmsNorm(type, width, Flavour::kOrdinary, false);
+    }
+  }
+}
+
+TEST_P(KernelsTest, NormalisesInEveryForm) {
+  for (const Type type : {Type::kFloat16, Type::kBfloat16, Type::kFloat32}) {
+    for (uint64_t form = 0; form < reference::kNormForms && !HasFailure(); ++form) {
+      CheckRmsNorm(type, 1 + form, Flavour::kSpecial, true, form);
+      CheckRmsNorm(type, 1 + form % 5, Flavour::kSpecial, false, form);
+      CheckRmsNorm(type, 500 + form, Flavour::kOrdinary, form % 5 < 2, form);
     }
   }
 }

@@ -13,6 +13,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "kernels/norm.h"
 #include "kernels/types.h"
 
 // bazel/global_flags.bzl undoes these flags where it can.
@@ -36,10 +37,14 @@ struct Reduction {
 
 struct Row {
   const std::byte* values;
-  const std::byte* weight;
   size_t hidden_size;
+  NormForm form;
+  const std::byte* weight;
+  float weight_offset;
   float epsilon;
-  std::byte* output;
+  std::byte* output;  // May equal `values`.
+  std::byte* quantized_output;
+  float* scale;
 };
 
 struct Loops {

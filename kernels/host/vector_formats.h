@@ -111,6 +111,23 @@ struct Float8Format {
            Round(values.second.first) << 16 | Round(values.second.second) << 24;
   }
 
+  // Leaves each result in the low byte of its lane.
+  static Words Round(Floats values) {
+    const Words bits = reinterpret_cast<Words>(values) & 0x7fffffffU;
+    const auto magnitude = reinterpret_cast<Floats>(bits);
+    const Words normal = (bits - Traits::kRebias + ((1U << (Traits::kShift - 1)) - 1) +
+                          (bits >> Traits::kShift & 1U)) >>
+                         Traits::kShift;
+    // Added to this, a number is rounded to a multiple of the least.
+    const Words subnormal = reinterpret_cast<Words>(magnitude + Traits::kLeast * 0x1p23F) & 0xffU;
+    Words code = magnitude < Traits::kLeastNormal ? subnormal : normal;
+    code = magnitude > Traits::kLargest ? Words{} + Traits::kLargestBits : code;
+    if constexpr (Traits::kHasInfinity)
+      code = reinterpret_cast<Integers>(bits) == kInfinity ? Words{} + 0x7cU : code;
+    code |= reinterpret_cast<Words>(values) >> 24 & 0x80U;
+    return reinterpret_cast<Integers>(bits) > kInfinity ? Words{} + 0x7fU : code;
+  }
+
  private:
   using Traits = Float8Traits<kFractionBits>;
   using Integers = Vector<int32_t, Target::kBytes>;
@@ -126,22 +143,6 @@ struct Float8Format {
     const Words beyond = normal | kInfinity;
     return reinterpret_cast<Floats>((magnitude > int{Traits::kLargestBits} ? beyond : finite) |
                                     (bytes & 0x80U) << 24);
-  }
-
-  static Words Round(Floats values) {
-    const Words bits = reinterpret_cast<Words>(values) & 0x7fffffffU;
-    const auto magnitude = reinterpret_cast<Floats>(bits);
-    const Words normal = (bits - Traits::kRebias + ((1U << (Traits::kShift - 1)) - 1) +
-                          (bits >> Traits::kShift & 1U)) >>
-                         Traits::kShift;
-    // Added to this, a number is rounded to a multiple of the least.
-    const Words subnormal = reinterpret_cast<Words>(magnitude + Traits::kLeast * 0x1p23F) & 0xffU;
-    Words code = magnitude < Traits::kLeastNormal ? subnormal : normal;
-    code = magnitude > Traits::kLargest ? Words{} + Traits::kLargestBits : code;
-    if constexpr (Traits::kHasInfinity)
-      code = reinterpret_cast<Integers>(bits) == kInfinity ? Words{} + 0x7cU : code;
-    code |= reinterpret_cast<Words>(values) >> 24 & 0x80U;
-    return reinterpret_cast<Integers>(bits) > kInfinity ? Words{} + 0x7fU : code;
   }
 };
 
@@ -159,6 +160,12 @@ struct Bfloat16Format {
   }
 
   static Values DecodeEvenAndOdd(Words words) { return Decode(words); }
+
+  // As many float32 elements, in the order of Decode.
+  static Values Arrange(Floats low, Floats high) {
+    return {Lanes<Target>::template Alternate<0>(low, high),
+            Lanes<Target>::template Alternate<1>(low, high)};
+  }
 
   static Words Encode(Values values) {
     return Round(values.first) >> 16 | (Round(values.second) & 0xffff0000U);
@@ -190,6 +197,8 @@ struct Float16Format {
     return {L::template Alternate<0>(halves.first, halves.second),
             L::template Alternate<1>(halves.first, halves.second)};
   }
+
+  static Values Arrange(typename L::Floats low, typename L::Floats high) { return {low, high}; }
 
   static Words Encode(Values values) {
     return Target::Narrow(L::CanonicalNan(values.first), L::CanonicalNan(values.second));

@@ -1,4 +1,4 @@
-// One row of RMSNorm, in the steps of kernels/types.h, for any Target of vector_formats.h.
+// One row of RMSNorm, in the steps of kernels/norm.h, for any Target of vector_formats.h.
 // Squares are never negative, so padding them with zeros changes no sum.
 #ifndef ALLFOLD_KERNELS_HOST_VECTOR_RMS_NORM_H_
 #define ALLFOLD_KERNELS_HOST_VECTOR_RMS_NORM_H_
@@ -26,36 +26,111 @@ class VectorRmsNorm {
   static constexpr size_t kStepBytes = L::kCount * kPartBytes;
 
   template <typename Format>
-  static void Normalize(const Row& row) {
-    const size_t bytes = row.hidden_size * sizeof(typename Format::Element);
-    const float mean = SumSquares<Format>(row.values, bytes) / static_cast<float>(row.hidden_size);
-    const float scale = 1.0F / __builtin_sqrtf(mean + row.epsilon);
+  static constexpr size_t kElementBytes = sizeof(typename Format::Element);
 
-    const Row local = row;  // Stores through std::byte would make the compiler reload `row`.
-    size_t at = 0;
-    for (; at + kBytes <= bytes; at += kBytes) {
-      L::Store(Scale<Format>(L::Load(local.values + at), scale, L::Load(local.weight + at)),
-               local.output + at);
-    }
-    if (at == bytes) return;
-    Words values{};
-    Words weight{};
-    std::memcpy(&values, row.values + at, bytes - at);
-    std::memcpy(&weight, row.weight + at, bytes - at);
-    values = Scale<Format>(values, scale, weight);
-    std::memcpy(row.output + at, &values, bytes - at);
+  // Calls step(first, count) for each vector of a row. The count is a constant but for the last.
+  template <typename Format, typename Step>
+  [[gnu::always_inline]] static void ForEachVector(size_t hidden_size, Step step) {
+    constexpr size_t kCount = kBytes / kElementBytes<Format>;
+    size_t first = 0;
+    for (; first + kCount <= hidden_size; first += kCount) step(first, kCount);
+    if (first < hidden_size) step(first, hidden_size - first);
+  }
+
+  // `count` elements of `size` bytes from element `first` on, and then zeros.
+  template <typename V = Words>
+  [[gnu::always_inline]] static V LoadSome(const std::byte* from, size_t size, size_t first,
+                                           size_t count) {
+    V value{};
+    std::memcpy(&value, from + first * size, count * size);
+    return value;
   }
 
   template <typename Format>
-  [[gnu::always_inline]] static Words Scale(Words value_words, float scale, Words weight_words) {
-    const auto values = Format::Decode(value_words);
-    const auto weight = Format::Decode(weight_words);
-    if constexpr (sizeof(typename Format::Element) == 2) {
-      return Format::Encode(
-          {values.first * scale * weight.first, values.second * scale * weight.second});
-    } else {
-      return Format::Encode(values * scale * weight);
+  [[gnu::flatten]] static void Normalize(const Row& row) {
+    constexpr size_t kSize = kElementBytes<Format>;
+    const float total = SumSquares<Format>(row.values, row.hidden_size * kSize);
+    const float mean = total / static_cast<float>(row.hidden_size);
+    const float factor = 1.0F / __builtin_sqrtf(mean + row.epsilon);
+
+    const Row local = row;  // Stores through std::byte would make the compiler reload `row`.
+    ForEachVector<Format>(local.hidden_size, [&](size_t first, size_t count) {
+      const auto values = Format::Decode(LoadSome(local.values, kSize, first, count));
+      const auto weight = Weights<Format>(local, first, count);
+      const float offset = local.weight_offset;
+      Words result;
+      if constexpr (kSize == 2) {
+        result = Format::Encode({values.first * factor * (offset + weight.first),
+                                 values.second * factor * (offset + weight.second)});
+      } else {
+        result = Format::Encode(values * factor * (offset + weight));
+      }
+      std::memcpy(local.output + first * kSize, &result, count * kSize);
+    });
+    if (local.form.quantization != Quantization::kNone) Quantize<Format>(local);
+  }
+
+  template <typename Format>
+  static typename Format::Values Weights(const Row& row, size_t first, size_t count) {
+    if constexpr (kElementBytes<Format> == 2) {
+      if (row.form.wide_weight) {
+        const size_t low = count < L::kCount ? count : L::kCount;
+        return Format::Arrange(
+            LoadSome<Floats>(row.weight, sizeof(float), first, low),
+            LoadSome<Floats>(row.weight, sizeof(float), first + low, count - low));
+      }
     }
+    return Format::Decode(LoadSome(row.weight, kElementBytes<Format>, first, count));
+  }
+
+  template <typename Format>
+  static void Quantize(const Row& row) {
+    constexpr size_t kSize = kElementBytes<Format>;
+    const bool per_row = row.form.quantization == Quantization::kFp8PerRow;
+    if (per_row) *row.scale = RowScale(Largest<Format>(row));
+    const float scale = *row.scale;
+    const float inverse = 1.0F / scale;
+    ForEachVector<Format>(row.hidden_size, [&](size_t first, size_t count) {
+      const Words words = LoadSome(row.output, kSize, first, count);
+      Words codes;
+      if constexpr (kSize == 2) {
+        const auto values = Format::DecodeEvenAndOdd(words);
+        codes = Code(values.first, per_row, scale, inverse) |
+                Code(values.second, per_row, scale, inverse) << 8;
+      } else {
+        codes = Code(Format::Decode(words), per_row, scale, inverse);
+      }
+      using Packed = std::conditional_t<kSize == 2, uint16_t, uint8_t>;
+      const auto packed = __builtin_convertvector(codes, Vector<Packed, kBytes / kSize>);
+      std::memcpy(row.quantized_output + first, &packed, count);
+    });
+  }
+
+  static Words Code(Floats values, bool divides, float scale, float inverse) {
+    return Float8Format<Target, 3>::Round(divides ? values / scale : values * inverse);
+  }
+
+  // The bits of the output's largest magnitude.
+  template <typename Format>
+  static uint32_t Largest(const Row& row) {
+    Words largest{};
+    ForEachVector<Format>(row.hidden_size, [&](size_t first, size_t count) {
+      const auto values = Format::Decode(LoadSome(row.output, kElementBytes<Format>, first, count));
+      if constexpr (kElementBytes<Format> == 2) {
+        largest = Larger(Larger(largest, values.first), values.second);
+      } else {
+        largest = Larger(largest, values);
+      }
+    });
+    uint32_t bits = 0;
+    for (size_t lane = 0; lane < L::kCount; ++lane)
+      bits = largest[lane] > bits ? largest[lane] : bits;
+    return bits;
+  }
+
+  static Words Larger(Words largest, Floats values) {
+    const Words magnitudes = reinterpret_cast<Words>(values) & 0x7fffffffU;
+    return magnitudes > largest ? magnitudes : largest;
   }
 
   template <typename Format>

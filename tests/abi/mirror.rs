@@ -65,6 +65,13 @@ pub enum allfold_op {
 }
 
 #[repr(i32)]
+pub enum allfold_quantization {
+    None = 0,
+    Fp8Static = 1,
+    Fp8PerRow = 2,
+}
+
+#[repr(i32)]
 pub enum allfold_collective {
     AllReduce = 0,
     AllGather = 1,
@@ -135,6 +142,18 @@ pub struct allfold_message {
     pub count: u64,
     pub dtype: allfold_dtype,
     pub peer: i32,
+}
+
+#[repr(C)]
+pub struct allfold_norm {
+    pub size: size_t,
+    pub weight: *const c_void,
+    pub weight_dtype: allfold_dtype,
+    pub weight_offset: f32,
+    pub epsilon: f32,
+    pub quantization: allfold_quantization,
+    pub quantized_output: *mut c_void,
+    pub scales: *mut f32,
 }
 
 pub type allfold_log_callback = Option<
@@ -249,6 +268,18 @@ extern "C" {
         hidden_size: u64,
         dtype: allfold_dtype,
         epsilon: f32,
+        stream: uintptr_t,
+        output: *mut c_void,
+        residual_output: *mut c_void,
+    ) -> *mut allfold_error;
+    pub fn allfold_comm_all_reduce_norm(
+        comm: *mut allfold_comm,
+        input: *const c_void,
+        residual: *const c_void,
+        norm: *const allfold_norm,
+        rows: u64,
+        hidden_size: u64,
+        dtype: allfold_dtype,
         stream: uintptr_t,
         output: *mut c_void,
         residual_output: *mut c_void,

@@ -1,4 +1,5 @@
 // The results of the collectives other than the all-reduce, and the refusal of wrong arguments.
+#include <array>
 #include <cmath>
 
 #include "tests/support/batch.h"
@@ -118,12 +119,47 @@ SCENARIO(RmsNorm, EveryWidth, .cpu = "t3", .cuda = "t1 t2 t3 t4 t8 p2 p4", .nccl
                          .type = type,
                          .count = rows * width,
                          .columns = width,
+                         .norm = calls.size() % 3 == 0 ? 0 : reference::Mix(calls.size()),
                          .in_place = calls.size() % 4 >= 2,
                          .misaligned = misaligned});
       }
     }
   }
   rank.ForEachAlgorithm([&](Comm& comm) { RunCalls(comm, calls, 12); });
+}
+
+// The shapes are split over a cluster, one to a block, and several to a block.
+SCENARIO(RmsNorm, EveryForm, .cpu = "t2 p3", .cuda = "t2 t3 t4 t8", .nccl = "p2") {
+  constexpr std::array<std::array<uint64_t, 2>, 5> kShapes = {
+      {{1, 4096}, {2, 8192}, {12, 1032}, {131, 264}, {40, 7}}};
+  Calls calls;
+  for (uint64_t form = 1; form <= reference::kNormForms; ++form) {
+    const auto [rows, width] = kShapes.at(form % kShapes.size());
+    const uint64_t random = reference::Mix(form + rank.size());
+    calls.push_back(
+        {.collective = kNorm,
+         .type = std::array{Type::kFloat16, Type::kBfloat16, Type::kFloat32}[random % 3],
+         .count = rows * width,
+         .columns = width,
+         .norm = form,
+         .flavour = width == 7 ? Flavour::kSpecial : Flavour::kOrdinary,
+         .in_place = (random & 8) != 0,
+         .late_inputs = form % 4 == 0});
+  }
+  rank.ForEachAlgorithm([&](Comm& comm) { RunCalls(comm, calls, 8); });
+}
+
+SCENARIO(RmsNorm, BatchesOfADecoder, .cpu = "t2", .cuda = "t2 t4 t8") {
+  Calls calls;
+  for (const uint64_t rows : {4, 9, 16, 32, 65, 128}) {
+    calls.push_back({.collective = kNorm,
+                     .count = rows * 4096,
+                     .columns = 4096,
+                     .norm = rows % 2 == 0 ? rows / 2 : 0,
+                     .in_place = rows > 16});
+  }
+  Comm comm = rank.Join();
+  RunCalls(comm, calls);
 }
 
 SCENARIO(RmsNorm, ManyRowsAndSpecialValues, .cpu = "t2", .cuda = "t2 t3 t8 p2", .nccl = "p2") {
@@ -217,6 +253,26 @@ SCENARIO(Arguments, RefusalsLeaveTheCommunicatorUsable, .cpu = "t2", .cuda = "t2
     refused(norm(32769, kFloat, in + (4 << 20)));
     refused(norm(64, ALLFOLD_DTYPE_INT32, in + (4 << 20)));
     refused(norm(64, kFloat, out));
+    refused(norm(64, kFloat, nullptr));
+    refused(allfold_comm_all_reduce_rms_norm(handle, in, nullptr, in + (3 << 20), 1, 64, kFloat, 0,
+                                             stream, out, in + (4 << 20)));
+    const auto refused_norm = [&](const allfold_norm* given, const char* text) {
+      MustFail(allfold_comm_all_reduce_norm(handle, in, nullptr, given, 1, 64, kFloat, stream, out,
+                                            nullptr),
+               ALLFOLD_ERROR_CODE_INVALID_ARGUMENT, text);
+    };
+    refused_norm(nullptr, "norm is NULL");
+    allfold_norm given{};
+    refused_norm(&given, "sizeof(allfold_norm)");
+    given.size = sizeof(given);
+    refused_norm(&given, "weight_dtype is int8");
+    given.weight_dtype = kFloat;
+    refused_norm(&given, "weight is NULL");
+    given.weight = in + (3 << 20);
+    given.quantization = static_cast<allfold_quantization>(3);
+    refused_norm(&given, "quantization");
+    given.quantization = ALLFOLD_QUANTIZATION_FP8_STATIC;
+    refused_norm(&given, "quantized_output is NULL");
     if (rank.on_gpu()) {
       std::vector<float> host(8);
       refused(allfold_comm_all_reduce(handle, host.data(), 8, kFloat, kSum, stream, out));

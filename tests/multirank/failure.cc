@@ -41,7 +41,11 @@ SCENARIO(Failure, AbortDuringAReplay, .cuda = "t3 p2", .nccl = "p2") {
                      {.count = 8000},
                      {},
                      {.collective = ALLFOLD_COLLECTIVE_ALL_GATHER},
-                     {.collective = ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM, .columns = 512}});
+                     {.collective = ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM, .columns = 512},
+                     {.collective = ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM,
+                      .count = 6000,
+                      .columns = 1200,
+                      .norm = 5}});
   const auto graph = batch.Capture();
   batch.Replay(*graph);
   batch.Load();
@@ -102,6 +106,9 @@ SCENARIO(Failure, MismatchedCallsNeverSucceed, .cpu = "t2 t3 p2", .cuda = "t2 t3
   constexpr Call kLarge{.count = 40'000};
   constexpr Call kTranspose{
       .collective = ALLFOLD_COLLECTIVE_ALLTOALL_TRANSPOSE, .count = 480, .columns = 10};
+  const auto norm = [](uint64_t form) {
+    return Call{.collective = ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM, .columns = 512, .norm = form};
+  };
   std::vector<std::pair<Call, Call>> pairs = {
       {{}, {.op = Op::kMax}},
       {{}, {.count = 2047}},
@@ -120,6 +127,7 @@ SCENARIO(Failure, MismatchedCallsNeverSucceed, .cpu = "t2 t3 p2", .cuda = "t2 t3
       {{.collective = ALLFOLD_COLLECTIVE_GATHER},
        {.collective = ALLFOLD_COLLECTIVE_GATHER, .root = 1}},
       {{.type = Type::kInt16, .op = Op::kAnd}, {.type = Type::kInt16}},
+      {norm(0), norm(32)},
       {kTranspose, {.collective = kTranspose.collective, .count = 480, .columns = 20}}};
   if (rank.on_nccl()) pairs.resize(3);
   for (const auto& [usual, odd] : pairs) {

@@ -36,6 +36,10 @@ bool HasOutput(const Call& call, int rank) {
                                call.collective != ALLFOLD_COLLECTIVE_GATHER);
 }
 
+Type WeightType(const Call& call) {
+  return reference::NormOptions::Numbered(call.norm).float32_weight ? Type::kFloat32 : call.type;
+}
+
 size_t RoundUp(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
 }  // namespace
@@ -68,14 +72,15 @@ Batch::Slot Batch::Place(const Call& call) {
   Slot slot;
   slot.route = comm_.RouteOf(call.collective, call.count, call.dtype());
   slot.whole.offset = range_.bytes;
-  const auto take = [&](size_t bytes) {
+  const auto take_aligned = [&](size_t bytes, size_t unit) {
     const size_t skew = call.misaligned ? reference::Mix(range_.bytes + rank_) % 16 : 0;
     const Span span{.offset = RoundUp(range_.bytes, 16) + kGuardBytes + (16 * (rank_ % 8)) +
-                              (skew / element * element),
+                              (skew / unit * unit),
                     .bytes = bytes};
     range_.bytes = span.offset + bytes;
     return span;
   };
+  const auto take = [&](size_t bytes) { return take_aligned(bytes, element); };
   const size_t bytes = call.count * element;
   const auto own_part = [&](Span all) { return Span{all.offset + (rank_ * bytes), bytes}; };
   if (!HasOutput(call, rank_)) {
@@ -113,9 +118,18 @@ Batch::Slot Batch::Place(const Call& call) {
     slot.output = in_place ? slot.input : take(bytes);
   }
   if (call.collective == ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM) {
+    const auto norm = reference::NormOptions::Numbered(call.norm);
+    const size_t weight = SizeOf(WeightType(call));
     slot.residual = take(bytes);
-    slot.residual_output = call.in_place ? slot.residual : take(bytes);
-    slot.weight = take(call.columns * element);
+    if (norm.has_residual_output)
+      slot.residual_output = call.in_place ? slot.residual : take(bytes);
+    slot.weight = take_aligned(call.columns * weight, weight);
+    if (norm.quantization != reference::Quantization::kNone) {
+      const bool per_row = norm.quantization == reference::Quantization::kPerRow;
+      slot.quantized = take_aligned(call.count, 1);
+      slot.scales =
+          take_aligned((per_row ? call.count / call.columns : 1) * sizeof(float), sizeof(float));
+    }
   }
   if (call.overwritten) slot.saved = take(slot.output.bytes);
   range_.bytes = RoundUp(range_.bytes + kGuardBytes, 16);
@@ -149,9 +163,14 @@ void Batch::Prepare(const Call& call, const Slot& slot, uint64_t seed) {
     Repeat(tile, type, 0, span.bytes / element, Mirror(span));
   };
   fill(tiles[rank_], slot.input);
+  const auto norm = reference::NormOptions::Numbered(call.norm);
   if (call.collective == ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM) {
     fill(Generate(type, period, call.flavour, seed + 1, rank_), slot.residual);
-    fill(Generate(type, call.period, Flavour::kOrdinary, seed + 2, rank_), slot.weight);
+    Repeat(Generate(WeightType(call), call.period, Flavour::kOrdinary, seed + 2, rank_),
+           WeightType(call), 0, call.columns, Mirror(slot.weight));
+    if (norm.quantization == reference::Quantization::kStatic) {
+      Store(Type::kFloat32, norm.scale, Mirror(slot.scales), 0);
+    }
   }
 
   const auto expected = [this](Span span) { return expected_.data() + span.offset; };
@@ -191,9 +210,12 @@ void Batch::Prepare(const Call& call, const Slot& slot, uint64_t seed) {
   if (call.collective == ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM) {
     const reference::Normed normed =
         AddRmsNorm({output, output + slot.output.bytes}, Read(slot.residual), Read(slot.weight),
-                   type, call.epsilon);
+                   type, call.epsilon, norm);
     std::ranges::copy(normed.output, output);
-    std::ranges::copy(normed.residual, expected(slot.residual_output));
+    std::copy_n(normed.residual.begin(), slot.residual_output.bytes,
+                expected(slot.residual_output));
+    std::ranges::copy(normed.quantized, expected(slot.quantized));
+    std::ranges::copy(normed.scales, expected(slot.scales));
   }
   if (call.overwritten) {
     std::memcpy(expected(slot.saved), expected(slot.output), slot.saved.bytes);
@@ -224,6 +246,7 @@ Outcome Batch::Invoke(const Call& call, const Slot& slot, uintptr_t stream) cons
       return allfold_comm_alltoall_transpose(comm, input, rows, call.columns, call.dtype(), stream,
                                              output);
     case ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM:
+      if (call.norm != 0) return InvokeNorm(call, slot, stream);
       return allfold_comm_all_reduce_rms_norm(comm, input, Data(slot.residual), Data(slot.weight),
                                               rows, call.columns, call.dtype(), call.epsilon,
                                               stream, output, Data(slot.residual_output));
@@ -251,6 +274,24 @@ Outcome Batch::Invoke(const Call& call, const Slot& slot, uintptr_t stream) cons
       break;
   }
   return allfold_comm_barrier(comm, stream);
+}
+
+Outcome Batch::InvokeNorm(const Call& call, const Slot& slot, uintptr_t stream) const {
+  const auto options = reference::NormOptions::Numbered(call.norm);
+  const bool quantizes = options.quantization != reference::Quantization::kNone;
+  const allfold_norm norm = {
+      .size = sizeof(norm),
+      .weight = Data(slot.weight),
+      .weight_dtype = static_cast<allfold_dtype>(WeightType(call)),
+      .weight_offset = options.weight_offset,
+      .epsilon = call.epsilon,
+      .quantization = static_cast<allfold_quantization>(options.quantization),
+      .quantized_output = quantizes ? Data(slot.quantized) : nullptr,
+      .scales = quantizes ? reinterpret_cast<float*>(Data(slot.scales)) : nullptr};
+  return allfold_comm_all_reduce_norm(
+      comm_.get(), Data(slot.input), options.has_residual ? Data(slot.residual) : nullptr, &norm,
+      call.count / call.columns, call.columns, call.dtype(), stream, Data(slot.output),
+      options.has_residual_output ? Data(slot.residual_output) : nullptr);
 }
 
 Mail Batch::MailOf(const Call& call, const Slot& slot) const {
@@ -320,6 +361,8 @@ void Batch::Compare(Where where) const {
     compare("the saved output", slot.saved, calls_[i].type);
     compare("the residual output", slot.residual_output, calls_[i].type);
     compare("the output", slot.output, calls_[i].type);
+    compare("the scales", slot.scales, Type::kFloat32);
+    compare("the quantized output", slot.quantized, Type::kFloat8E4M3);
     compare("the input", slot.input, calls_[i].type);
     compare(Text("the bytes around the output at ", slot.output.offset - slot.whole.offset),
             slot.whole, Type::kUint8);
@@ -330,9 +373,15 @@ void Batch::VerifyNotANumber(Where where) {
   Download();
   comm_.owner().stream().Drain();
   for (size_t i = 0; i < size(); ++i) {
-    for (const Span span : {slots_[i].output, slots_[i].residual_output}) {
-      for (size_t j = 0; j < span.bytes / SizeOf(calls_[i].type); ++j) {
-        const double value = reference::Load(calls_[i].type, Mirror(span), j);
+    const Slot& slot = slots_[i];
+    const bool per_row = reference::NormOptions::Numbered(calls_[i].norm).quantization ==
+                         reference::Quantization::kPerRow;
+    for (const auto& [span, type] : {std::pair(slot.output, calls_[i].type),
+                                     {slot.residual_output, calls_[i].type},
+                                     {slot.quantized, Type::kFloat8E4M3},
+                                     {per_row ? slot.scales : Span{}, Type::kFloat32}}) {
+      for (size_t j = 0; j < span.bytes / SizeOf(type); ++j) {
+        const double value = reference::Load(type, Mirror(span), j);
         if (std::isnan(value)) continue;
         Fail(Text(Describe(i), ": element ", j, " of a failed call is ", value, ", not NaN"),
              where);
@@ -365,11 +414,11 @@ std::string Batch::Describe(size_t index) const {
               allfold_backend_get_name(slot.route.backend), " ",
               allfold_algorithm_get_name(slot.route.algorithm), " as ", rank_, "/", world_size_,
               ", ", NameOf(call.type), " ", NameOf(call.op), " count=", call.count,
-              " columns=", call.columns, " root=", call.root, " shares=", call.shares,
-              " form=", static_cast<int>(call.form), " flavour=", static_cast<int>(call.flavour),
-              " offsets=", slot.input.offset % 16, ",", slot.output.offset % 16,
-              call.in_place ? " in_place" : "", call.overwritten ? " overwritten" : "",
-              call.late_inputs ? " late_inputs" : "");
+              " columns=", call.columns, " norm=", call.norm, " root=", call.root,
+              " shares=", call.shares, " form=", static_cast<int>(call.form),
+              " flavour=", static_cast<int>(call.flavour), " offsets=", slot.input.offset % 16, ",",
+              slot.output.offset % 16, call.in_place ? " in_place" : "",
+              call.overwritten ? " overwritten" : "", call.late_inputs ? " late_inputs" : "");
 }
 
 void RunCalls(Comm& comm, const Calls& calls, size_t slow_limit, Where where) {
@@ -407,6 +456,7 @@ Call RandomCall(Random& random, allfold_collective collective, int world_size, u
   } else if (collective == ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM) {
     call.columns = std::clamp<uint64_t>(call.count >> random.Below(4), 1, 32768);
     call.count = RoundUp(call.count, call.columns);
+    call.norm = random.Below(reference::kNormForms);
   }
   if (HasLetters(call)) {
     call.shares = random.Below(1000);

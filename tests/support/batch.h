@@ -35,6 +35,8 @@ struct Call {
   uint64_t columns = 1;   // Or the hidden size.
   int root = 0;
   float epsilon = 1e-5F;
+  uint64_t norm =
+      0;  // The number of its NormOptions. Only 0 calls allfold_comm_all_reduce_rms_norm.
 
   // Of messages, and of the collectives with counts. The letters outlive the call; if there are
   // none, AllPairs makes them of `count` and `shares`.
@@ -106,7 +108,7 @@ class Batch {
     size_t bytes = 0;
   };
   struct Slot {
-    Span whole, input, output, residual, residual_output, weight;
+    Span whole, input, output, residual, residual_output, weight, quantized, scales;
     Span saved;  // The output of a call that is overwritten.
     allfold_route route{};
     Letters letters;
@@ -115,6 +117,7 @@ class Batch {
   Slot Place(const Call& call);
   void Prepare(const Call& call, const Slot& slot, uint64_t seed);
   Outcome Invoke(const Call& call, const Slot& slot, uintptr_t stream) const;
+  Outcome InvokeNorm(const Call& call, const Slot& slot, uintptr_t stream) const;
   Mail MailOf(const Call& call, const Slot& slot) const;
   void Download() const;
   void Compare(Where where) const;

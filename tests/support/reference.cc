@@ -19,6 +19,27 @@ float TreeSum(const float* parts, size_t count) {
                     : TreeSum(parts, count / 2) + TreeSum(parts + (count / 2), count / 2);
 }
 
+void Quantize(Type type, size_t width, const NormOptions& options, Normed& result) {
+  const size_t count = result.output.size() / SizeOf(type);
+  const bool per_row = options.quantization == Quantization::kPerRow;
+  result.quantized.resize(count);
+  result.scales.resize((per_row ? count / width : 1) * sizeof(float));
+  if (!per_row) Store(Type::kFloat32, options.scale, result.scales.data(), 0);
+  for (size_t row = 0; row < count; row += width) {
+    float scale = 1.0F / 229376;
+    for (size_t i = row; i < row + width && per_row && !std::isnan(scale); ++i) {
+      const float value = LoadFloat(type, result.output, i);
+      scale = std::isfinite(value) ? std::max(scale, std::abs(value) / 448) : NAN;
+    }
+    if (per_row) Store(Type::kFloat32, scale, result.scales.data(), row / width);
+    for (size_t i = row; i < row + width; ++i) {
+      const float value = LoadFloat(type, result.output, i);
+      Store(Type::kFloat8E4M3, per_row ? value / scale : value * (1 / options.scale),
+            result.quantized.data(), i);
+    }
+  }
+}
+
 uint64_t SpecialBits(Type type, uint64_t choice) {
   const uint64_t sign = uint64_t{1} << ((8 * SizeOf(type)) - 1);
   const uint64_t least_normal = IsFloat(type) ? uint64_t{1} << FormatOf(type).fraction_bits : 2;
@@ -72,13 +93,24 @@ Bytes Reduce(const std::vector<Bytes>& inputs, Type type, Op op) {
   return output;
 }
 
+NormOptions NormOptions::Numbered(uint64_t number) {
+  return {.has_residual = (number & 1) == 0,
+          .has_residual_output = (number & 2) == 0,
+          .float32_weight = (number & 4) != 0,
+          .weight_offset = (number & 8) != 0 ? 1.0F : 0.0F,
+          .quantization = static_cast<Quantization>(number % 3),
+          .scale = 0.03F};  // The largest ordinary outputs saturate, and the least are subnormal.
+}
+
 Normed AddRmsNorm(const Bytes& sum, const Bytes& residual, const Bytes& weight, Type type,
-                  float epsilon) {
+                  float epsilon, const NormOptions& options) {
   const size_t size = SizeOf(type);
-  const size_t width = weight.size() / size;
-  Normed result{.output = Bytes(sum.size()), .residual = Reduce({sum, residual}, type, Op::kSum)};
+  const Type weight_type = options.float32_weight ? Type::kFloat32 : type;
+  const size_t width = weight.size() / SizeOf(weight_type);
+  Normed result{.output = Bytes(sum.size()),
+                .residual = options.has_residual ? Reduce({sum, residual}, type, Op::kSum) : sum};
   for (size_t row = 0; row < sum.size() / size; row += width) {
-    std::vector<float> parts(std::bit_ceil((weight.size() + 15) / 16), 0.0F);
+    std::vector<float> parts(std::bit_ceil((width * size + 15) / 16), 0.0F);
     for (size_t i = 0; i < width; ++i) {
       const float h = LoadFloat(type, result.residual, row + i);
       parts[i * size / 16] += h * h;
@@ -87,9 +119,12 @@ Normed AddRmsNorm(const Bytes& sum, const Bytes& residual, const Bytes& weight, 
     const float scale = 1.0F / std::sqrt((total / static_cast<float>(width)) + epsilon);
     for (size_t i = 0; i < width; ++i) {
       const float scaled = LoadFloat(type, result.residual, row + i) * scale;
-      Store(type, scaled * LoadFloat(type, weight, i), result.output.data(), row + i);
+      float factor = LoadFloat(weight_type, weight, i);
+      if (options.weight_offset != 0) factor += options.weight_offset;
+      Store(type, scaled * factor, result.output.data(), row + i);
     }
   }
+  if (options.quantization != Quantization::kNone) Quantize(type, width, options, result);
   return result;
 }
 

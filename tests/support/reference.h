@@ -23,15 +23,33 @@ void Store(Type type, double value, void* array, size_t index);
 // Reduces the ranks' arrays, which have one size, in rank order.
 Bytes Reduce(const std::vector<Bytes>& inputs, Type type, Op op);
 
+enum class Quantization : uint8_t { kNone, kStatic, kPerRow };
+
+struct NormOptions {
+  // The form with this number. They repeat after kNormForms, and 0 is the plain one.
+  static NormOptions Numbered(uint64_t number);
+
+  bool has_residual = true;
+  bool has_residual_output = true;
+  bool float32_weight = false;
+  float weight_offset = 0;
+  Quantization quantization = Quantization::kNone;
+  float scale = 1;  // The static one.
+};
+
+inline constexpr int kNormForms = 48;
+
 struct Normed {
   Bytes output;
   Bytes residual;
+  Bytes quantized{};
+  Bytes scales{};  // The static one, or each row's.
 };
 
 // The steps of the fused RMSNorm that follow the sum, with the library's bits. A row is as wide as
 // `weight`.
 Normed AddRmsNorm(const Bytes& sum, const Bytes& residual, const Bytes& weight, Type type,
-                  float epsilon);
+                  float epsilon, const NormOptions& options = {});
 
 // The textbook RMSNorm of `rows`, in float64.
 std::vector<double> RmsNormInFloat64(const Bytes& rows, const Bytes& weight, Type type,

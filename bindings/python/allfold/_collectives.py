@@ -10,6 +10,7 @@ from allfold._dtypes import BYTE, DType, at_odd_address, code_with_shape, not_re
 from allfold._errors import InvalidArgumentError
 from allfold._handle import Resource
 from allfold._names import OPS, SUM, Op
+from allfold._norm import NORM, check_apart, read_fp8, read_weight
 from allfold._operand import Operand, StagedOperand, read_only, refuse_operator
 from allfold._streams import OwnStream, stream_or_current, stream_value
 
@@ -21,15 +22,6 @@ def shaped_code(source: Operand, dtype: DType, shape: tuple[int, ...] | None = N
     if not source.shaped or (dtype.code == BYTE and not dtype.reducible):
         return dtype.code
     return code_with_shape(dtype.code, shape or source.shape)
-
-
-def _check_apart(target: Operand, sum_target: Operand) -> None:
-    """The library sees only the copy of a staged array, so it cannot tell this itself."""
-    if (
-        abs(target.original.address - sum_target.original.address)
-        < target.count * target.dtype.size
-    ):
-        raise InvalidArgumentError("out and residual_out overlap")
 
 
 class Collectives(Resource):
@@ -113,17 +105,26 @@ class Collectives(Resource):
     def all_reduce_rms_norm(
         self,
         x: Array,
-        residual: Array,
+        residual: Array | None,
         weight: Any,
         epsilon: float,
         *,
+        weight_offset: float = 0.0,
         out: Array | None = None,
         residual_out: Array | None = None,
+        quantized_out: Any = None,
+        scale: Any = None,
+        scales_out: Any = None,
         stream: Any = None,
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Array | Any]:
         """Sums the ranks' `x`, adds `residual`, and applies RMSNorm to the last dimension.
 
-        Returns the normalised rows and the new residual, by default in `x` and `residual`.
+        Returns the normalised rows and the new residual, by default in `x` and `residual`. With no
+        residual, the second is the sum if `residual_out` is given, and else None.
+
+        The rows are multiplied by `weight_offset + weight`, and `weight` may be float32.
+        `quantized_out` also gets them as FP8 E4M3: over the static `scale`, or each over a scale of
+        its own, which `scales_out` gets.
         """
         source, value = self._begin(x, stream)
         device, shape = self._device, source.shape
@@ -131,30 +132,44 @@ class Collectives(Resource):
             raise not_reducible(source.dtype)
         if not shape:
             raise InvalidArgumentError("x has no dimension to normalise")
-        addend = read_input(residual, "residual", device, value, source, shape)
-        scale = read_input(weight, "weight", device, value, source, (shape[-1],))
+        factors = read_weight(weight, device, value, source)
         normed, target = in_place_output(x, "x", source, out, "out", device, value)
-        summed, sum_target = in_place_output(
-            residual, "residual", addend, residual_out, "residual_out", device, value
-        )
-        if type(target) is StagedOperand or type(sum_target) is StagedOperand:
-            _check_apart(target, sum_target)
-        arguments = (
-            source.address,
-            addend.address,
-            scale.address,
-            source.count // (shape[-1] or 1),
-            shape[-1],
-            source.dtype.code,
-            float(epsilon),
-            value,
-            target.address,
-            sum_target.address,
-        )
-        function = c.allfold_comm_all_reduce_rms_norm
-        self._run(function, arguments, stream, value, source, addend, scale, target, sum_target)
-        target.deliver()
-        sum_target.deliver()
+        sources, targets = [source, factors], {"out": target}
+        summed = addend = None
+        if residual is not None:
+            sources.append(addend := read_input(residual, "residual", device, value, source, shape))
+            summed, targets["residual_out"] = in_place_output(
+                residual, "residual", addend, residual_out, "residual_out", device, value
+            )
+        elif residual_out is not None:
+            summed, targets["residual_out"] = read_output(
+                x, residual_out, "residual_out", device, value, source, shape
+            )
+        fp8 = c.ALLFOLD_QUANTIZATION_NONE, 0, 0
+        if quantized_out is not None or scale is not None or scales_out is not None:
+            kind, codes, scales = read_fp8(quantized_out, scale, scales_out, device, value, source)
+            fp8, targets["quantized_out"] = (kind, codes.address, scales.address), codes
+            if scales_out is None:
+                sources.append(scales)
+            else:
+                targets["scales_out"] = scales
+        if StagedOperand in map(type, targets.values()):
+            check_apart(targets)
+
+        sizes = source.count // (shape[-1] or 1), shape[-1], source.dtype.code
+        results = value, target.address, 0 if summed is None else targets["residual_out"].address
+        if addend and factors.dtype is source.dtype and not (weight_offset or fp8[0]):
+            function = c.allfold_comm_all_reduce_rms_norm  # It spares the packing.
+            arguments = addend.address, factors.address, *sizes, float(epsilon)
+        else:
+            function = c.allfold_comm_all_reduce_norm
+            numbers = factors.dtype.code, float(weight_offset), float(epsilon)
+            norm = NORM.pack(NORM.size, factors.address, *numbers, *fp8)
+            arguments = addend.address if addend else 0, norm, *sizes
+        operands = *sources, *targets.values()
+        self._run(function, (source.address, *arguments, *results), stream, value, *operands)
+        for written in targets.values():
+            written.deliver()
         return normed, summed
 
     def all_gather(self, x: Array, out: Any = None, *, stream: Any = None) -> Array:

@@ -61,10 +61,38 @@ def _like(x: Tensor) -> Tensor:
 
 
 def _run_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, epsilon: float, key: int
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    epsilon: float,
+    key: int,
+    weight_offset: float = 0.0,
+    **fp8: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    inputs = _packed(x), _packed(residual, "residual"), _packed(weight, "weight")
-    return find(key).all_reduce_rms_norm(*inputs, epsilon, out=_like(x), residual_out=_like(x))
+    return find(key).all_reduce_rms_norm(
+        _packed(x),
+        None if residual is None else _packed(residual, "residual"),
+        _packed(weight, "weight"),
+        epsilon,
+        weight_offset=weight_offset,
+        out=_like(x),
+        residual_out=_like(x),
+        **fp8,
+    )
+
+
+def _fp8_results(x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """An operator cannot return its input, so for a static scale the scales are empty."""
+    return (
+        x.new_empty(x.shape, dtype=torch.float8_e4m3fn),
+        x.new_empty((*x.shape[:-1], 1) if scale is None else 0, dtype=torch.float32),
+    )
+
+
+def _run_rms_norm_fp8(scale: Tensor | None, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    quantized, scales = _fp8_results(x, scale)
+    fp8 = {"scales_out": scales} if scale is None else {"scale": scale}
+    return *_run_rms_norm(x, *rest, quantized_out=quantized, **fp8), quantized, scales
 
 
 def _run_send_receive(x: Tensor, destination: int, like: Tensor, source: int, key: int) -> Tensor:
@@ -77,10 +105,16 @@ _define_collective(
     lambda x, op, key: _like(x),
 )
 _define_collective(
-    "all_reduce_rms_norm(Tensor x, Tensor residual, Tensor weight, float epsilon, int key)"
-    " -> (Tensor, Tensor)",
+    "all_reduce_rms_norm(Tensor x, Tensor? residual, Tensor weight, float epsilon, int key,"
+    " float weight_offset=0.) -> (Tensor, Tensor)",
     _run_rms_norm,
-    lambda x, residual, weight, epsilon, key: (_like(x), _like(x)),
+    lambda x, residual, weight, epsilon, key, weight_offset=0.0: (_like(x), _like(x)),
+)
+_define_collective(
+    "all_reduce_rms_norm_fp8(Tensor? scale, Tensor x, Tensor? residual, Tensor weight,"
+    " float epsilon, int key, float weight_offset) -> (Tensor, Tensor, Tensor, Tensor)",
+    _run_rms_norm_fp8,
+    lambda scale, x, *_: (_like(x), _like(x), *_fp8_results(x, scale)),
 )
 _define_collective(
     "all_gather(Tensor x, int ranks, int key) -> Tensor",

@@ -23,6 +23,7 @@ __all__ = [
     "all_gatherv",
     "all_reduce",
     "all_reduce_rms_norm",
+    "all_reduce_rms_norm_fp8",
     "alltoall",
     "alltoall_transpose",
     "alltoallv",
@@ -51,12 +52,49 @@ def all_reduce(comm: Communicator, x: Tensor, op: Op = "sum") -> Tensor:
 
 
 def all_reduce_rms_norm(
-    comm: Communicator, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float
+    comm: Communicator,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    epsilon: float,
+    *,
+    weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """Returns `rms_norm(total) * weight` and `total`, which is `all_reduce(x) + residual`."""
-    inputs = x, residual, weight
-    normed, total = torch.ops.allfold.all_reduce_rms_norm.default(*inputs, epsilon, comm._key)
+    """Returns `rms_norm(total) * (weight_offset + weight)` and `total`.
+
+    That is `all_reduce(x)`, plus `residual` if there is one. `weight` may be float32.
+    """
+    operator = torch.ops.allfold.all_reduce_rms_norm.default
+    normed, total = operator(x, residual, weight, epsilon, comm._key, weight_offset)
+    inputs = (x, weight) if residual is None else (x, residual, weight)
     return without_gradient(normed, *inputs), without_gradient(total, *inputs)
+
+
+def all_reduce_rms_norm_fp8(
+    comm: Communicator,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    epsilon: float,
+    *,
+    weight_offset: float = 0.0,
+    scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The results of `all_reduce_rms_norm`, then its rows as `float8_e4m3fn`, and their scales.
+
+    Those are the static `scale`, or without it each row's own, as float32 [..., 1].
+    """
+    operator = torch.ops.allfold.all_reduce_rms_norm_fp8.default
+    normed, total, quantized, scales = operator(
+        scale, x, residual, weight, epsilon, comm._key, weight_offset
+    )
+    inputs = (x, weight) if residual is None else (x, residual, weight)
+    return (
+        without_gradient(normed, *inputs),
+        without_gradient(total, *inputs),
+        without_gradient(quantized, *inputs),
+        without_gradient(scales, *inputs) if scale is None else scale,
+    )
 
 
 def all_gather(comm: Communicator, x: Tensor) -> Tensor:

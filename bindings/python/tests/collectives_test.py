@@ -159,5 +159,59 @@ def test_fused_norm(dtype: str, tolerance: float) -> None:
     run_ranks(2, body)
 
 
+def test_fused_norm_with_gemmas_weight_no_residual_and_fp8() -> None:
+    inputs = [random_array(seed, (2, 3, 1032), "float16") for seed in range(2)]
+    weight = random_array(9, 1032, "float32")
+    wide = reduced(inputs).astype("f8")
+    expected = wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 0.25) * (1 + weight.astype("f8"))
+
+    def check_codes(codes: np.ndarray, exact: np.ndarray) -> None:
+        exponent, fraction = codes.astype(int) >> 3 & 15, codes & 7
+        size = np.where(exponent, (8 + fraction) * 2.0 ** (exponent - 10), fraction * 2.0**-9)
+        values = np.where(codes >> 7, -size, size)
+        np.testing.assert_allclose(values, exact.clip(-448, 448), rtol=1 / 16, atol=2**-10)
+
+    def body(comm: allfold.Communicator) -> None:
+        def norm(**more: object) -> tuple[np.ndarray, np.ndarray]:
+            x = inputs[comm.rank].copy()
+            return comm.all_reduce_rms_norm(x, None, weight, 0.25, weight_offset=1, **more)
+
+        normed, summed = norm()
+        assert summed is None
+        np.testing.assert_allclose(normed, expected, rtol=5e-4, atol=1e-7)
+        codes, scales = poisoned(wide.shape, "uint8"), poisoned((6, 1), "float32")
+        total = poisoned(wide.shape, "float16")
+        again, summed = norm(residual_out=total, quantized_out=codes, scales_out=scales)
+        assert summed is total
+        assert_same(total, reduced(inputs))
+        assert_same(again, normed)
+        assert_same(scales.reshape(2, 3), abs(normed).max(-1).astype("f4") / np.float32(448))
+        check_codes(codes, normed / scales.reshape(2, 3, 1))
+        norm(quantized_out=codes, scale=np.full(1, 2**-8, "f4"))
+        check_codes(codes, normed.astype("f4") * 256)
+
+        for text, wrong in {
+            "either scale": {"quantized_out": codes},
+            "pass quantized_out": {"scales_out": scales},
+            "scale is a number": {"quantized_out": codes, "scale": 0.5},
+            "scale has 6 elements": {"quantized_out": codes, "scale": scales},
+            "x has 6 rows": {"quantized_out": codes, "scales_out": scales[1:]},
+            "scales_out is int32": {"quantized_out": codes, "scales_out": scales.view("i4")},
+            "quantized_out is float16": {"quantized_out": total, "scales_out": scales},
+            "quantized_out has shape": {"quantized_out": codes[1:], "scales_out": scales},
+        }.items():
+            with pytest.raises(allfold.InvalidArgumentError, match=text):
+                norm(**wrong)
+        with pytest.raises(allfold.InvalidArgumentError, match="weight is float64"):
+            comm.all_reduce_rms_norm(total, None, weight.astype("f8"), 0.25)
+        for offset in (1e39, float("nan")):
+            with pytest.raises(allfold.InvalidArgumentError, match="weight_offset must be finite"):
+                comm.all_reduce_rms_norm(total, None, weight, 0.25, weight_offset=offset)
+        with pytest.raises(allfold.MismatchError, match="a weight offset"):
+            comm.all_reduce_rms_norm(total, None, weight, 0.25, weight_offset=comm.rank)
+
+    run_ranks(2, body)
+
+
 if __name__ == "__main__":
     sys.exit(pytest.main([__file__]))

@@ -7,6 +7,7 @@ import datetime
 import faulthandler
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import pytest
 import torch
@@ -159,8 +160,41 @@ def requests(comm: Communicator) -> None:
     same(result, xs[peer] * -2)
 
 
+def check_norms(comm: Communicator, wrap: Callable[..., Any]) -> None:
+    """The FP8 has the bits of PyTorch's own conversion, in the steps of the engines' kernels."""
+
+    def norms(x: Tensor, residual: Tensor, weight: Tensor, scale: Tensor) -> tuple[Any, ...]:
+        return (
+            at.all_reduce_rms_norm(comm, x, None, weight, 0.5, weight_offset=1),
+            at.all_reduce_rms_norm_fp8(comm, x, None, weight, 0.5, weight_offset=1),
+            at.all_reduce_rms_norm_fp8(comm, x, residual, weight, 0.5, scale=scale),
+        )
+
+    def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+        return torch.rms_norm(x.float(), weight.shape, weight, 0.5).to(x.dtype)
+
+    def check_codes(codes: Tensor, exact: Tensor) -> None:
+        same(codes.float().cpu(), exact.clamp(-448, 448).to(torch.float8_e4m3fn).float())
+
+    xs, (residual, _) = (both(seed, 2, 3, 1032, dtype=torch.bfloat16) for seed in (0, 1))
+    weight, scale, total = both(2, 1032)[0], torch.tensor(0.007, device=DEVICE), xs[0] + xs[1]
+    plain, per_row, static = wrap(norms)(xs[comm.rank], residual, weight, scale)
+    assert_close(plain[0], rms_norm(total, 1 + weight))
+    same(plain[1], total)
+    same(torch.stack(per_row[:2]), torch.stack(plain))
+    # On a GPU, PyTorch divides by a number through its reciprocal.
+    normed = plain[0].float().cpu()
+    same(per_row[3].cpu(), normed.abs().amax(-1, keepdim=True) / 448)
+    check_codes(per_row[2], normed / per_row[3].cpu())
+    assert_close(static[0], rms_norm(total + residual, weight))
+    same(static[1], total + residual)
+    check_codes(static[2], static[0].float().cpu() * (1 / scale.cpu()))
+    same(static[3], scale)
+
+
 def eager(comm: Communicator) -> None:
     check_every_op(comm, every_op, 4)
+    check_norms(comm, lambda function: function)
 
 
 def subgroup(comm: Communicator) -> None:
@@ -179,6 +213,7 @@ def compiled(comm: Communicator) -> None:
     function = torch.compile(every_op, fullgraph=True, dynamic=True)
     for rows in (4, 6):
         check_every_op(comm, function, rows)
+    check_norms(comm, torch.compile(fullgraph=True))
 
 
 def order(comm: Communicator) -> None:

@@ -293,7 +293,7 @@ impl OnStream<'_> {
     }
 }
 
-fn rows_of(len: usize, width: usize, name: &str) -> Result<u64> {
+pub(crate) fn rows_of(len: usize, width: usize, name: &str) -> Result<u64> {
     if len.checked_rem(width) != Some(0) {
         return Err(invalid(format!("{name}, {width}, does not divide input's {len} elements")));
     }

@@ -5,6 +5,7 @@ use crate::comm::Comm;
 use crate::element::{Element, Op};
 use crate::error::{invalid, Result};
 use crate::machine::Device;
+use crate::norm::Norm;
 use crate::span::Span;
 use crate::stream::StreamRef;
 
@@ -43,6 +44,18 @@ impl Comm {
         let (data, residual) = (Span::output(data), Span::output(residual));
         let weight = Span::input(weight);
         self.on_cpu()?.all_reduce_rms_norm(data, residual, weight, epsilon, data, residual)
+    }
+
+    /// [`all_reduce_rms_norm`](Self::all_reduce_rms_norm) in more forms, of which all ranks must
+    /// use the same.
+    pub fn all_reduce_norm<T: Element>(
+        &self,
+        data: &mut [T],
+        residual: Option<&mut [T]>,
+        norm: Norm<'_>,
+    ) -> Result<()> {
+        let (data, residual) = (Span::output(data), residual.map(Span::output));
+        self.on_cpu()?.all_reduce_norm(data, residual, norm, data, residual)
     }
 
     /// Puts each rank's `input` into every rank's `output`, in rank order.

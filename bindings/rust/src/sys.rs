@@ -60,6 +60,11 @@ pub const ALLFOLD_OP_BAND: allfold_op = 32;
 pub const ALLFOLD_OP_BOR: allfold_op = 33;
 pub const ALLFOLD_OP_BXOR: allfold_op = 34;
 
+pub type allfold_quantization = i32;
+pub const ALLFOLD_QUANTIZATION_NONE: allfold_quantization = 0;
+pub const ALLFOLD_QUANTIZATION_FP8_STATIC: allfold_quantization = 1;
+pub const ALLFOLD_QUANTIZATION_FP8_PER_ROW: allfold_quantization = 2;
+
 pub type allfold_collective = i32;
 pub const ALLFOLD_COLLECTIVE_ALL_REDUCE: allfold_collective = 0;
 pub const ALLFOLD_COLLECTIVE_ALL_GATHER: allfold_collective = 1;
@@ -134,6 +139,19 @@ pub struct allfold_message {
     pub count: u64,
     pub dtype: allfold_dtype,
     pub peer: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct allfold_norm {
+    pub size: size_t,
+    pub weight: *const c_void,
+    pub weight_dtype: allfold_dtype,
+    pub weight_offset: f32,
+    pub epsilon: f32,
+    pub quantization: allfold_quantization,
+    pub quantized_output: *mut c_void,
+    pub scales: *mut f32,
 }
 
 pub type allfold_log_callback = Option<
@@ -246,6 +264,18 @@ extern "C" {
         hidden_size: u64,
         dtype: allfold_dtype,
         epsilon: f32,
+        stream: uintptr_t,
+        output: *mut c_void,
+        residual_output: *mut c_void,
+    ) -> *mut allfold_error;
+    pub fn allfold_comm_all_reduce_norm(
+        comm: *mut allfold_comm,
+        input: *const c_void,
+        residual: *const c_void,
+        norm: *const allfold_norm,
+        rows: u64,
+        hidden_size: u64,
+        dtype: allfold_dtype,
         stream: uintptr_t,
         output: *mut c_void,
         residual_output: *mut c_void,

@@ -45,12 +45,12 @@ gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args) {
   if (args.bytes == 0 || !traits.reduces) return gpu::Kernel::kCopy;
   if (traits.scatters || traits.to_root) return gpu::Kernel::kReduceScatter;
   if (traits.epilogue == Epilogue::kRmsNorm) {
-    args.residual = static_cast<const char*>(call.residual);
-    args.weight = static_cast<const char*>(call.weight);
-    args.residual_output = static_cast<char*>(call.residual_output);
-    args.epsilon = call.epsilon;
-    if (algorithm == Algorithm::kOneShot && gpu::FitsOneShotRmsNorm(args)) {
-      return gpu::Kernel::kOneShotRmsNorm;
+    gpu::SetNorm(shape.norm, call.norm, args);
+    // Going direct saves more than fusing does.
+    if (algorithm != Algorithm::kChunked && !MayGoDirect(algorithm, args.bytes, args)) {
+      const gpu::Kernel fused = algorithm == Algorithm::kOneShot ? gpu::Kernel::kOneShotRmsNorm
+                                                                 : gpu::Kernel::kTwoShotRmsNorm;
+      if (gpu::FitsFusedNorm(fused, args)) return fused;
     }
   }
   return AllReduceKernel(algorithm, args);

@@ -72,7 +72,7 @@ void ForEachLaunch(const Call& call, Algorithm algorithm, gpu::Args args, Fits f
     args.bytes = std::min(bytes - done, capacity);
     gpu::Plan plan = gpu::MakePlan(kernel, args);
     if (plan.cluster > 1 && !fits(plan)) {
-      kernel = gpu::Kernel::kOneShotRows;
+      kernel = gpu::Kernel::kSumRows;
       plan = gpu::MakePlan(kernel, args);
     }
     launch(plan, args);
@@ -80,7 +80,7 @@ void ForEachLaunch(const Call& call, Algorithm algorithm, gpu::Args args, Fits f
     if (done == bytes) break;
   }
   if (call.shape.traits().epilogue == Epilogue::kRmsNorm && bytes != 0 &&
-      kernel != gpu::Kernel::kOneShotRmsNorm) {
+      kernel != gpu::Kernel::kOneShotRmsNorm && kernel != gpu::Kernel::kTwoShotRmsNorm) {
     args.input = args.output = static_cast<char*>(call.output);
     args.bytes = bytes;
     const gpu::Plan plan = gpu::MakePlan(gpu::Kernel::kAddRmsNorm, args);

@@ -55,9 +55,13 @@ struct Step {
   Algorithm algorithm = Algorithm::kOneShot;
   bool registered = false;
   Buffer* output = nullptr;
-  Buffer* residual = nullptr;
   Bytes expected;
-  Bytes expected_residual;
+  struct Further {
+    Buffer* buffer;
+    reference::Type type;
+    Bytes expected;
+  };
+  std::vector<Further> further;  // The norm's other outputs.
 };
 
 struct Options {
@@ -66,6 +70,7 @@ struct Options {
   bool in_place = false;
   uint32_t misaligned = 0;  // A bit for each rank.
   uint32_t registered = 0;  // Likewise.
+  uint64_t form = 0;        // Of the norm.
 };
 
 Bytes Slice(const Bytes& bytes, size_t start, size_t size) {
@@ -135,17 +140,7 @@ class Ranks {
       step.output =
           options.in_place ? &input : &buffers_.emplace_back(step.expected.size(), offset);
       step.call = {.shape = shape, .input = input.data(), .output = step.output->data()};
-      if (shape.collective != Collective::kAllReduceRmsNorm) continue;
-
-      const Bytes residual = reference::Generate(type, shape.count, options.flavour, ++seed_);
-      const Bytes weight = reference::Generate(type, shape.columns, Flavour::kOrdinary, ++seed_);
-      step.residual = &buffers_.emplace_back(residual, offset);
-      step.call.residual = step.call.residual_output = step.residual->data();
-      step.call.weight = buffers_.emplace_back(weight, offset).data();
-      step.call.epsilon = 1e-5F;
-      const auto normed = reference::AddRmsNorm(reduced, residual, weight, type, step.call.epsilon);
-      step.expected = normed.output;
-      step.expected_residual = normed.residual;
+      if (shape.collective == Collective::kAllReduceRmsNorm) AddNorm(step, options, offset != 0);
     }
   }
 
@@ -156,6 +151,7 @@ class Ranks {
       threads.emplace_back([this, rank] {
         for (const Step& step : steps[rank]) {
           gpu::Args args = gpus.ArgsOf(rank);
+          if (only_push) args.layout.push_only_bytes = UINT64_MAX;
           if (step.registered) {
             args.input_region = gpus.Register(rank, 0, step.call.input);
             args.output_region = gpus.Register(rank, 1, step.call.output);
@@ -163,7 +159,10 @@ class Ranks {
           ForEachLaunch(
               step.call, step.algorithm, args,
               [&](const gpu::Plan&) { return (without_clusters >> rank & 1) == 0; },
-              [&](const gpu::Plan& plan, const gpu::Args& ready) { gpus.Run(plan, ready); });
+              [&](const gpu::Plan& plan, const gpu::Args& ready) {
+                if (rank == 0) launched.push_back(plan);
+                gpus.Run(plan, ready);
+              });
         }
       });
     }
@@ -183,9 +182,13 @@ class Ranks {
                      << int(shape.op) << ", count " << shape.count);
         ASSERT_TRUE(step.output->contents() == step.expected);
         ASSERT_TRUE(step.output->MarginsIntact());
-        if (step.residual == nullptr) continue;
-        ASSERT_TRUE(step.residual->contents() == step.expected_residual);
-        ASSERT_TRUE(step.residual->MarginsIntact());
+        for (const auto& [buffer, type, expected] : step.further) {
+          ASSERT_EQ(reference::Difference(buffer->data(), expected.data(),
+                                          expected.size() / reference::SizeOf(type), type),
+                    "")
+              << NameOf(type);
+          ASSERT_TRUE(buffer->MarginsIntact());
+        }
       }
       ASSERT_TRUE(gpus.MailboxesEmpty(rank));
       steps[rank].clear();
@@ -195,26 +198,72 @@ class Ranks {
   // Whether every float32 output of `rank` is all NaN.
   bool AllPoisoned(int rank) {
     return std::ranges::all_of(steps[rank], [](const Step& step) {
-      for (size_t i = 0; i < step.expected.size() / sizeof(float); ++i) {
-        if (!std::isnan(reference::Load(reference::Type::kFloat32, step.output->data(), i))) {
-          return false;
+      const auto poisoned = [](const Step::Further& output) {
+        for (size_t i = 0; i < output.expected.size() / reference::SizeOf(output.type); ++i) {
+          if (!std::isnan(reference::Load(output.type, output.buffer->data(), i))) return false;
         }
-      }
-      return step.output->MarginsIntact();
+        return output.buffer->MarginsIntact();
+      };
+      return poisoned({step.output, reference::Type::kFloat32, step.expected}) &&
+             std::ranges::all_of(step.further, poisoned);
     });
   }
 
   gpu::SimulatedGpus gpus;
   std::vector<std::vector<Step>> steps;
-  unsigned without_clusters = 0;  // A bit for each rank.
+  unsigned without_clusters = 0;    // A bit for each rank.
+  bool only_push = false;           // As on separate GPUs.
+  std::vector<gpu::Plan> launched;  // By rank 0.
 
  private:
+  void AddNorm(Step& step, const Options& options, bool misaligned) {
+    using reference::Type;
+    Call& call = step.call;
+    const auto form = reference::NormOptions::Numbered(options.form);
+    const auto type = static_cast<Type>(call.shape.dtype);
+    const Type weight_type = form.float32_weight ? Type::kFloat32 : type;
+    const Bytes residual = reference::Generate(type, call.shape.count, options.flavour, ++seed_);
+    const Bytes weight =
+        reference::Generate(weight_type, call.shape.columns, Flavour::kOrdinary, ++seed_);
+    const auto place = [&](const auto& contents, Type of) -> Buffer& {
+      return buffers_.emplace_back(contents, misaligned ? reference::SizeOf(of) : 0);
+    };
+    const auto expect = [&](Buffer& buffer, Type of, const Bytes& contents) {
+      step.further.push_back({&buffer, of, contents});
+      return buffer.data();
+    };
+    call.shape.norm = {form.has_residual, weight_type != type, form.weight_offset != 0,
+                       static_cast<Quantization>(form.quantization)};
+    call.norm = {.weight = place(weight, weight_type).data(), .epsilon = 1e-5F};
+    if (form.weight_offset != 0) call.norm.weight_offset = form.weight_offset;
+    const auto normed =
+        reference::AddRmsNorm(step.expected, residual, weight, type, call.norm.epsilon, form);
+    step.expected = normed.output;
+    Buffer& hidden = place(residual, type);
+    if (form.has_residual) call.norm.residual = hidden.data();
+    if (form.has_residual_output) call.norm.residual_output = expect(hidden, type, normed.residual);
+    if (form.quantization == reference::Quantization::kNone) return;
+    call.norm.quantized_output = expect(place(normed.quantized.size(), Type::kFloat8E4M3),
+                                        Type::kFloat8E4M3, normed.quantized);
+    call.norm.scales = reinterpret_cast<float*>(
+        form.quantization == reference::Quantization::kStatic
+            ? place(normed.scales, Type::kFloat32).data()
+            : expect(place(normed.scales.size(), Type::kFloat32), Type::kFloat32, normed.scales));
+  }
+
   uint64_t seed_;
   std::deque<Buffer> buffers_;
 };
 
 Shape Sum(uint64_t count, DType dtype = DType::kFloat32) {
   return {.collective = Collective::kAllReduce, .dtype = dtype, .count = count};
+}
+
+Shape Norm(uint64_t rows, uint64_t columns, DType dtype = DType::kFloat32) {
+  return {.collective = Collective::kAllReduceRmsNorm,
+          .dtype = dtype,
+          .count = rows * columns,
+          .columns = columns};
 }
 
 class EveryWorld : public testing::TestWithParam<int> {};
@@ -332,21 +381,61 @@ TEST_P(EveryWorld, PiecesLongerThanABlock) {
 TEST_P(EveryWorld, RmsNorm) {
   const int world = GetParam();
   Ranks ranks({.world = world, .lane_bytes = 1 << 20, .seed = 3});
-  int turn = 0;
-  for (const uint64_t width : {1, 37, 1032, 1440, 4096, 8200}) {
-    for (const uint64_t rows : {1, 3}) {
-      const DType dtype =
-          std::array{DType::kFloat16, DType::kBfloat16, DType::kFloat32}[++turn % 3];
-      ranks.Add({.collective = Collective::kAllReduceRmsNorm,
-                 .dtype = dtype,
-                 .count = rows * width,
-                 .columns = width},
-                {.algorithm = turn % 5 == 0 ? Algorithm::kTwoShot : Algorithm::kOneShot,
-                 .in_place = turn % 4 < 2,
-                 .misaligned = 2});
+  ranks.only_push = true;
+  uint64_t turn = 0;
+  const auto add = [&](uint64_t rows, uint64_t width, Algorithm algorithm) {
+    const uint64_t random = reference::Mix(++turn * world);
+    ranks.Add(Norm(rows, width,
+                   std::array{DType::kFloat16, DType::kBfloat16, DType::kFloat32}[random % 3]),
+              {.algorithm = algorithm,
+               .flavour = width < 100 ? Flavour::kSpecial : Flavour::kOrdinary,
+               .in_place = (random & 8) != 0,
+               .misaligned = 2,
+               .form = turn % 4 == 0 ? 0 : random >> 8});
+  };
+  for (const Algorithm algorithm : {Algorithm::kOneShot, Algorithm::kTwoShot}) {
+    for (const uint64_t width : {1, 37, 1032, 1440, 4096, 8200}) {
+      // Many ranks are slow here, so they take only one of the two.
+      const bool single = reference::Mix(turn + world) % 2 == 0;
+      if (world <= 3 || single) add(1, width, algorithm);
+      if (world <= 3 || !single) add(width < 2000 ? 5 : 2, width, algorithm);
     }
   }
   ranks.RunAndCheck();
+  EXPECT_TRUE(std::ranges::none_of(ranks.launched, [&](const gpu::Plan& plan) {
+    return world <= 4 && plan.variant.kernel == gpu::Kernel::kAddRmsNorm;
+  }));
+  for (const uint64_t width : {37, world <= 3 ? 8200 : 1032}) add(3, width, Algorithm::kChunked);
+  ranks.RunAndCheck();
+}
+
+TEST(Protocol, EveryFormOfTheNormByEveryKernel) {
+  Ranks ranks({.world = 2, .lane_bytes = 64 << 10, .seed = 15});
+  ranks.only_push = true;
+  for (uint64_t form = 0; form < reference::kNormForms; ++form) {
+    for (const Algorithm algorithm : kAlgorithms) {
+      const uint64_t rows = 1 + 2 * (form / 3 % 2);
+      ranks.Add(Norm(rows, rows == 1 ? 1048 : 264, DType::kBfloat16),
+                {.algorithm = algorithm, .in_place = form % 5 < 2, .misaligned = 2, .form = form});
+    }
+  }
+  ranks.RunAndCheck();
+}
+
+TEST(Protocol, AFailedNormPoisonsEveryOutput) {
+  for (const Algorithm algorithm : kAlgorithms) {
+    Ranks ranks({.world = 3, .lane_bytes = 64 << 10, .seed = 16});
+    ranks.only_push = true;
+    constexpr uint64_t kPerRow = 8;
+    ranks.Add(Norm(1, 601), {.algorithm = algorithm, .form = kPerRow});
+    ranks.Add(Norm(5, 64), {.algorithm = algorithm, .form = kPerRow});
+    ranks.steps[1].front().call.shape.norm.offsets_weight = false;
+    ranks.Run();
+    for (int rank = 0; rank < 3; ++rank) {
+      EXPECT_EQ(ranks.gpus.StatusOf(rank).fault, uint32_t(gpu::Fault::kMismatch));
+      EXPECT_TRUE(ranks.AllPoisoned(rank));
+    }
+  }
 }
 
 TEST(Protocol, OneUnregisteredRankKeepsAllStaged) {
@@ -412,16 +501,18 @@ TEST(Protocol, ARankWithoutClustersNormalisesBesideThoseWithThem) {
   for (const int world : {2, 3}) {
     Ranks ranks({.world = world, .lane_bytes = 64 << 10, .seed = 10});
     ranks.without_clusters = 2;
-    for (const auto [rows, columns] : {std::array<uint64_t, 2>{1, 4096}, {1, 1999}}) {
-      const Shape shape = {.collective = Collective::kAllReduceRmsNorm,
-                           .dtype = DType::kBfloat16,
-                           .count = rows * columns,
-                           .columns = columns};
-      ranks.Add(shape, {.in_place = columns % 2 == 0});
+    ranks.only_push = true;
+    for (const auto& [columns, algorithm] : {std::pair(4096, Algorithm::kOneShot),
+                                             {1999, Algorithm::kOneShot},
+                                             {4096, Algorithm::kTwoShot},
+                                             {1999, Algorithm::kTwoShot}}) {
+      ranks.Add(Norm(1, columns, DType::kBfloat16),
+                {.algorithm = algorithm, .in_place = columns % 2 == 0, .form = 2});
+      gpu::Args args = ranks.gpus.ArgsOf(1);
+      args.layout.push_only_bytes = UINT64_MAX;
       int launches = 0;
       ForEachLaunch(
-          ranks.steps[1].back().call, Algorithm::kOneShot, ranks.gpus.ArgsOf(1),
-          [](const gpu::Plan&) { return false; },
+          ranks.steps[1].back().call, algorithm, args, [](const gpu::Plan&) { return false; },
           [&](const gpu::Plan& plan, const gpu::Args&) { launches += plan.cluster == 1 ? 1 : 0; });
       ASSERT_EQ(launches, 2);
     }
@@ -497,11 +588,7 @@ TEST(Protocol, AbortReleasesAWaitingKernel) {
 TEST(Protocol, AClosedLaneKeepsOffTheWorkspace) {
   Ranks ranks({.world = 2, .lane_bytes = 64 << 10, .seed = 8});
   for (const Algorithm algorithm : kAlgorithms) ranks.Add(Sum(5000), {.algorithm = algorithm});
-  ranks.Add({.collective = Collective::kAllReduceRmsNorm,
-             .dtype = DType::kFloat32,
-             .count = 64,
-             .columns = 32},
-            {});
+  for (const Algorithm algorithm : kAlgorithms) ranks.Add(Norm(2, 32), {.algorithm = algorithm});
   ranks.gpus.CloseAndUnmap();
   ranks.Run();
   EXPECT_EQ(ranks.gpus.StatusOf(0).closed_replays, 1U);

@@ -46,19 +46,16 @@ inline void Normalize(Isa isa, const Call& call) {
   AddRmsNorm(isa, {.dtype = call.shape.dtype,
                    .rows = call.shape.count / call.shape.columns,
                    .hidden_size = call.shape.columns,
-                   .epsilon = call.epsilon,
-                   .residual = static_cast<const std::byte*>(call.residual),
-                   .weight = static_cast<const std::byte*>(call.weight),
-                   .values = static_cast<std::byte*>(call.output),
-                   .residual_output = static_cast<std::byte*>(call.residual_output)});
+                   .form = call.shape.norm,
+                   .operands = call.norm,
+                   .values = static_cast<std::byte*>(call.output)});
 }
 
 // For a call that has failed.
 inline void FillOutputsWithNan(const Call& call, int world_size) {
-  const size_t bytes = OutputBytes(call.shape, world_size);
-  for (void* output : {call.output, call.residual_output}) {
-    if (output != nullptr) FillWithNan(call.shape.dtype, bytes, static_cast<std::byte*>(output));
-  }
+  ForEachOutput(call, world_size, [](void* output, size_t bytes, DType dtype) {
+    FillWithNan(dtype, bytes, static_cast<std::byte*>(output));
+  });
 }
 
 }  // namespace allfold::host

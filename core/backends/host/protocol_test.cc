@@ -158,8 +158,10 @@ struct Case {
     Bytes input = inputs[r];
     Bytes output(expected.size(), 0xa5);
     Bytes residual_output(residual.size());
-    Call call = {shape,         input.data(),           output.data(), residual.data(),
-                 weight.data(), residual_output.data(), kEpsilon};
+    Call call = {shape,
+                 input.data(),
+                 output.data(),
+                 {residual.data(), weight.data(), residual_output.data(), kEpsilon}};
     if (!shape.Receives(r)) {
       call.output = nullptr;
     } else if (in_place && (Is(Collective::kAllGather) || Is(Collective::kGather))) {

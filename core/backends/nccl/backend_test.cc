@@ -219,10 +219,7 @@ TEST_F(NcclBackend, MovesDataAndNormalises) {
     rank.backend->Run({{Collective::kAllReduceRmsNorm, DType::kFloat32, ReduceOp::kSum, 0, 30, 10},
                        data.data(),
                        data.data(),
-                       residual.data(),
-                       weight.data(),
-                       residual.data(),
-                       0.5F},
+                       {residual.data(), weight.data(), residual.data(), 0.5F}},
                       Algorithm::kOrdered);
     EXPECT_EQ(data, expected.output);
     EXPECT_EQ(residual, expected.residual);

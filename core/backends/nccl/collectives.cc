@@ -192,11 +192,10 @@ void Enqueue(Link& link, std::span<std::byte> scratch, TwoLevels* levels, const 
     link.AllGather(call.input, call.output, bytes, stream);
   }
   if (traits.epilogue != Epilogue::kRmsNorm) return;
-  device::Check(
-      gpu::LaunchAddRmsNorm(call.output, call.residual, call.weight, shape.count / shape.columns,
-                            static_cast<uint32_t>(shape.columns), shape.dtype, call.epsilon,
-                            call.output, call.residual_output, stream),
-      "launching the RMSNorm");
+  device::Check(gpu::LaunchAddRmsNorm(call.output, shape.count / shape.columns,
+                                      static_cast<uint32_t>(shape.columns), shape.dtype, shape.norm,
+                                      call.norm, stream),
+                "launching the RMSNorm");
 }
 
 }  // namespace allfold::nccl

@@ -43,10 +43,9 @@ cudaError_t Tracker::PoisonIfFailed(const Call& call, int world_size) const {
     status =
         gpu::LaunchPoisonIf(&device_notes()->failed, output, bytes, device::AsStream(call.stream));
   };
-  if (Is<kNanFilled>(call.shape.dtype)) {
-    poison(call.output, OutputBytes(call.shape, world_size));
-    poison(call.residual_output, OutputBytes(call.shape, world_size));
-  }
+  ForEachOutput(call, world_size, [&](void* output, uint64_t bytes, DType dtype) {
+    if (Is<kNanFilled>(dtype)) poison(output, bytes);
+  });
   std::span<std::byte> run;  // Receives that lie side by side take one kernel.
   for (const Message& message : call.messages) {
     if (message.outgoing || !Is<kNanFilled>(message.dtype)) continue;

@@ -46,7 +46,7 @@ struct HeldStore {
 struct Block {
   Shared shared;
   uint32_t index = 0;
-  bool expecting = false;
+  uint32_t expecting = 0;  // How many of its counts of arrivals it has set.
   Meeting barrier;
   std::array<bool, 2> any{};  // By the parity of the barrier's generation.
   std::array<Meeting, kManyWorkers / kWarpSize + 1> warps;
@@ -62,6 +62,7 @@ struct Fiber {
   bool done = false;
   Block* block = nullptr;
   uint32_t thread = 0;
+  uint32_t expecting = 0;
   const Meeting* awaited = nullptr;
   uint32_t awaited_generation = 0;
 };
@@ -178,6 +179,7 @@ void RunGrid(const SimulatedKernel& kernel, const Plan& plan, const Args& args, 
   for (uint32_t i = 0; i < blocks * threads; ++i) {
     Fiber& fiber = *live.emplace_back(&grid.fibers[i]);
     fiber.done = false;
+    fiber.expecting = 0;
     fiber.thread = i % threads;
     fiber.block = &block_states[i / threads];
     fiber.block->index = i / threads;
@@ -229,20 +231,27 @@ float ShuffleXor(float value, int mask) {
 }
 
 void ExpectFromCluster(uint64_t* arrivals, uint32_t bytes) {
-  if (!std::exchange(CurrentBlock().expecting, true)) *arrivals = bytes;
+  if (++grid.current->expecting <= CurrentBlock().expecting) return;
+  ++CurrentBlock().expecting;
+  *arrivals = bytes;
 }
 
 void WaitForCluster() {
   for (uint32_t block = 0; block < grid.cluster; ++block) {
-    while (!InCluster(block).expecting) Yield();
+    while (InCluster(block).expecting < grid.current->expecting) Yield();
   }
 }
 
-void SendInCluster(uint32_t block, float* place, float value, uint64_t* /*arrivals*/) {
-  Shared& other = InCluster(block).shared;
-  Require(block < grid.cluster && InCluster(block).expecting, "a message that no block expects");
-  other.squares[place - CurrentBlock().shared.squares] = value;
-  other.arrivals -= sizeof(value);
+void SendInCluster(uint32_t block, float* place, float value, uint64_t* arrivals) {
+  Require(block < grid.cluster && InCluster(block).expecting >= grid.current->expecting,
+          "a message that no block expects");
+  const auto there = [&]<typename T>(T* own) {
+    const auto offset =
+        reinterpret_cast<char*>(own) - reinterpret_cast<char*>(&CurrentBlock().shared);
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(&InCluster(block).shared) + offset);
+  };
+  *there(place) = value;
+  *there(arrivals) -= sizeof(value);
 }
 
 void ReceiveFromCluster(uint64_t* arrivals) {  // NOLINT(readability-non-const-parameter)
@@ -299,5 +308,14 @@ void IncrementRelease(uint32_t* address) {
 float Float16ToFloat(uint16_t bits) { return std::bit_cast<_Float16>(bits); }
 uint32_t PackFloat16(float low, float high) { return ToFloat16(low) | ToFloat16(high) << 16; }
 uint32_t PackBfloat16(float low, float high) { return ToBfloat16(low) | ToBfloat16(high) << 16; }
+
+uint32_t AddFloat16(uint32_t a, uint32_t b) {
+  return PackFloat16(Float16ToFloat(a) + Float16ToFloat(b),
+                     Float16ToFloat(a >> 16) + Float16ToFloat(b >> 16));
+}
+uint32_t AddBfloat16(uint32_t a, uint32_t b) {
+  return PackBfloat16(std::bit_cast<float>(a << 16) + std::bit_cast<float>(b << 16),
+                      std::bit_cast<float>(a & 0xffff0000) + std::bit_cast<float>(b & 0xffff0000));
+}
 
 }  // namespace allfold::gpu

@@ -45,8 +45,10 @@ SimulatedKernel Find(const Variant& variant) {
       return Entry<RelayExchange<false>>::Address();
     case Kernel::kOneShotRmsNorm:
       return SelectRmsNorm<Entry, OneShotRmsNorm>(variant);
-    case Kernel::kOneShotRows:
-      return Entry<OneShotRows>::Address();
+    case Kernel::kTwoShotRmsNorm:
+      return SelectOverWorlds<Entry, TwoShotRmsNorm>(variant);
+    case Kernel::kSumRows:
+      return Entry<SumRows>::Address();
     case Kernel::kAddRmsNorm:
       return SelectLocalNorm<Entry, AddRmsNorm>(variant);
   }

@@ -59,9 +59,9 @@ typedef long long swig_type_27;
 typedef long long swig_type_28;
 typedef long long swig_type_29;
 typedef long long swig_type_30;
-typedef _gostring_ swig_type_31;
+typedef long long swig_type_31;
 typedef long long swig_type_32;
-typedef long long swig_type_33;
+typedef _gostring_ swig_type_33;
 typedef long long swig_type_34;
 typedef long long swig_type_35;
 typedef long long swig_type_36;
@@ -69,7 +69,9 @@ typedef long long swig_type_37;
 typedef long long swig_type_38;
 typedef long long swig_type_39;
 typedef long long swig_type_40;
-typedef _gostring_ swig_type_41;
+typedef long long swig_type_41;
+typedef long long swig_type_42;
+typedef _gostring_ swig_type_43;
 extern void _wrap_Swig_free_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_Swig_malloc_allfold_go(swig_intgo arg1);
 extern swig_intgo _wrap_ALLFOLD_ERROR_CODE_OK_allfold_go(void);
@@ -110,6 +112,9 @@ extern swig_intgo _wrap_ALLFOLD_OP_AVG_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_OP_BAND_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_OP_BOR_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_OP_BXOR_allfold_go(void);
+extern swig_intgo _wrap_ALLFOLD_QUANTIZATION_NONE_allfold_go(void);
+extern swig_intgo _wrap_ALLFOLD_QUANTIZATION_FP8_STATIC_allfold_go(void);
+extern swig_intgo _wrap_ALLFOLD_QUANTIZATION_FP8_PER_ROW_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_COLLECTIVE_ALL_REDUCE_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_COLLECTIVE_ALL_GATHER_allfold_go(void);
 extern swig_intgo _wrap_ALLFOLD_COLLECTIVE_REDUCE_SCATTER_allfold_go(void);
@@ -174,27 +179,28 @@ extern uintptr_t _wrap_allfold_comm_get_parent_rank_allfold_go(uintptr_t arg1, i
 extern uintptr_t _wrap_allfold_comm_translate_rank_allfold_go(uintptr_t arg1, int arg2, uintptr_t arg3, swig_voidp arg4);
 extern uintptr_t _wrap_allfold_comm_all_reduce_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_11 arg3, swig_intgo arg4, swig_intgo arg5, uintptr_t arg6, uintptr_t arg7);
 extern uintptr_t _wrap_allfold_comm_all_reduce_rms_norm_allfold_go(uintptr_t arg1, uintptr_t arg2, uintptr_t arg3, uintptr_t arg4, swig_type_12 arg5, swig_type_13 arg6, swig_intgo arg7, float arg8, uintptr_t arg9, uintptr_t arg10, uintptr_t arg11);
-extern uintptr_t _wrap_allfold_comm_all_gather_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_14 arg3, swig_intgo arg4, uintptr_t arg5, uintptr_t arg6);
-extern uintptr_t _wrap_allfold_comm_reduce_scatter_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_15 arg3, swig_intgo arg4, swig_intgo arg5, uintptr_t arg6, uintptr_t arg7);
-extern uintptr_t _wrap_allfold_comm_broadcast_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_16 arg3, swig_intgo arg4, int arg5, uintptr_t arg6, uintptr_t arg7);
-extern uintptr_t _wrap_allfold_comm_reduce_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_17 arg3, swig_intgo arg4, swig_intgo arg5, int arg6, uintptr_t arg7, uintptr_t arg8);
-extern uintptr_t _wrap_allfold_comm_gather_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_18 arg3, swig_intgo arg4, int arg5, uintptr_t arg6, uintptr_t arg7);
-extern uintptr_t _wrap_allfold_comm_scatter_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_19 arg3, swig_intgo arg4, int arg5, uintptr_t arg6, uintptr_t arg7);
-extern uintptr_t _wrap_allfold_comm_alltoall_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_20 arg3, swig_intgo arg4, uintptr_t arg5, uintptr_t arg6);
+extern uintptr_t _wrap_allfold_comm_all_reduce_norm_allfold_go(uintptr_t arg1, uintptr_t arg2, uintptr_t arg3, swig_voidp arg4, swig_type_14 arg5, swig_type_15 arg6, swig_intgo arg7, uintptr_t arg8, uintptr_t arg9, uintptr_t arg10);
+extern uintptr_t _wrap_allfold_comm_all_gather_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_16 arg3, swig_intgo arg4, uintptr_t arg5, uintptr_t arg6);
+extern uintptr_t _wrap_allfold_comm_reduce_scatter_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_17 arg3, swig_intgo arg4, swig_intgo arg5, uintptr_t arg6, uintptr_t arg7);
+extern uintptr_t _wrap_allfold_comm_broadcast_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_18 arg3, swig_intgo arg4, int arg5, uintptr_t arg6, uintptr_t arg7);
+extern uintptr_t _wrap_allfold_comm_reduce_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_19 arg3, swig_intgo arg4, swig_intgo arg5, int arg6, uintptr_t arg7, uintptr_t arg8);
+extern uintptr_t _wrap_allfold_comm_gather_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_20 arg3, swig_intgo arg4, int arg5, uintptr_t arg6, uintptr_t arg7);
+extern uintptr_t _wrap_allfold_comm_scatter_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_21 arg3, swig_intgo arg4, int arg5, uintptr_t arg6, uintptr_t arg7);
+extern uintptr_t _wrap_allfold_comm_alltoall_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_22 arg3, swig_intgo arg4, uintptr_t arg5, uintptr_t arg6);
 extern uintptr_t _wrap_allfold_comm_all_gatherv_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_voidp arg3, swig_intgo arg4, uintptr_t arg5, uintptr_t arg6);
 extern uintptr_t _wrap_allfold_comm_alltoallv_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_voidp arg3, swig_voidp arg4, swig_intgo arg5, uintptr_t arg6, uintptr_t arg7);
-extern uintptr_t _wrap_allfold_comm_alltoall_transpose_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_21 arg3, swig_type_22 arg4, swig_intgo arg5, uintptr_t arg6, uintptr_t arg7);
+extern uintptr_t _wrap_allfold_comm_alltoall_transpose_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_23 arg3, swig_type_24 arg4, swig_intgo arg5, uintptr_t arg6, uintptr_t arg7);
 extern uintptr_t _wrap_allfold_comm_barrier_allfold_go(uintptr_t arg1, uintptr_t arg2);
-extern uintptr_t _wrap_allfold_comm_send_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_23 arg3, swig_intgo arg4, int arg5, uintptr_t arg6);
-extern uintptr_t _wrap_allfold_comm_receive_allfold_go(uintptr_t arg1, swig_type_24 arg2, swig_intgo arg3, int arg4, uintptr_t arg5, uintptr_t arg6);
-extern uintptr_t _wrap_allfold_comm_send_receive_allfold_go(uintptr_t arg1, swig_voidp arg2, swig_type_25 arg3, swig_voidp arg4, swig_type_26 arg5, uintptr_t arg6);
-extern uintptr_t _wrap_allfold_request_new_allfold_go(uintptr_t arg1, swig_voidp arg2, swig_type_27 arg3, swig_voidp arg4, swig_type_28 arg5, uintptr_t arg6, swig_voidp arg7);
-extern uintptr_t _wrap_allfold_request_wait_allfold_go(uintptr_t arg1, swig_type_29 arg2, swig_voidp arg3);
+extern uintptr_t _wrap_allfold_comm_send_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_25 arg3, swig_intgo arg4, int arg5, uintptr_t arg6);
+extern uintptr_t _wrap_allfold_comm_receive_allfold_go(uintptr_t arg1, swig_type_26 arg2, swig_intgo arg3, int arg4, uintptr_t arg5, uintptr_t arg6);
+extern uintptr_t _wrap_allfold_comm_send_receive_allfold_go(uintptr_t arg1, swig_voidp arg2, swig_type_27 arg3, swig_voidp arg4, swig_type_28 arg5, uintptr_t arg6);
+extern uintptr_t _wrap_allfold_request_new_allfold_go(uintptr_t arg1, swig_voidp arg2, swig_type_29 arg3, swig_voidp arg4, swig_type_30 arg5, uintptr_t arg6, swig_voidp arg7);
+extern uintptr_t _wrap_allfold_request_wait_allfold_go(uintptr_t arg1, swig_type_31 arg2, swig_voidp arg3);
 extern uintptr_t _wrap_allfold_request_join_allfold_go(uintptr_t arg1, uintptr_t arg2);
 extern void _wrap_allfold_request_free_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_comm_check_allfold_go(uintptr_t arg1);
-extern uintptr_t _wrap_allfold_comm_wait_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_30 arg3, swig_voidp arg4);
-extern void _wrap_allfold_comm_abort_allfold_go(uintptr_t arg1, swig_type_31 arg2);
+extern uintptr_t _wrap_allfold_comm_wait_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_32 arg3, swig_voidp arg4);
+extern void _wrap_allfold_comm_abort_allfold_go(uintptr_t arg1, swig_type_33 arg2);
 extern uintptr_t _wrap_allfold_comm_shutdown_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_comm_restart_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_comm_shutdown_groups_allfold_go(uintptr_t arg1);
@@ -203,19 +209,19 @@ extern _Bool _wrap_allfold_comm_is_shut_down_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_comm_begin_capture_scope_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_comm_end_capture_scope_allfold_go(uintptr_t arg1);
 extern void _wrap_allfold_comm_cancel_capture_scope_allfold_go(uintptr_t arg1);
-extern uintptr_t _wrap_allfold_comm_register_buffer_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_32 arg3);
+extern uintptr_t _wrap_allfold_comm_register_buffer_allfold_go(uintptr_t arg1, uintptr_t arg2, swig_type_34 arg3);
 extern uintptr_t _wrap_allfold_comm_unregister_buffer_allfold_go(uintptr_t arg1, uintptr_t arg2);
 extern uintptr_t _wrap_allfold_comm_clear_captures_allfold_go(uintptr_t arg1);
-extern uintptr_t _wrap_allfold_comm_get_route_allfold_go(uintptr_t arg1, swig_intgo arg2, swig_type_33 arg3, swig_intgo arg4, uintptr_t arg5);
+extern uintptr_t _wrap_allfold_comm_get_route_allfold_go(uintptr_t arg1, swig_intgo arg2, swig_type_35 arg3, swig_intgo arg4, uintptr_t arg5);
 extern uintptr_t _wrap_allfold_comm_get_counters_allfold_go(uintptr_t arg1, swig_intgo arg2, swig_intgo arg3, swig_voidp arg4, swig_voidp arg5);
 extern uintptr_t _wrap_allfold_comm_get_direct_calls_allfold_go(uintptr_t arg1, swig_voidp arg2);
 extern uintptr_t _wrap_allfold_comm_get_wait_time_allfold_go(uintptr_t arg1, int arg2, swig_voidp arg3);
-extern uintptr_t _wrap_allfold_buffer_new_allfold_go(int arg1, swig_type_34 arg2, swig_voidp arg3);
-extern uintptr_t _wrap_allfold_buffer_new_symmetric_allfold_go(uintptr_t arg1, swig_type_35 arg2, swig_voidp arg3);
+extern uintptr_t _wrap_allfold_buffer_new_allfold_go(int arg1, swig_type_36 arg2, swig_voidp arg3);
+extern uintptr_t _wrap_allfold_buffer_new_symmetric_allfold_go(uintptr_t arg1, swig_type_37 arg2, swig_voidp arg3);
 extern uintptr_t _wrap_allfold_buffer_get_data_allfold_go(uintptr_t arg1);
-extern swig_type_36 _wrap_allfold_buffer_get_size_allfold_go(uintptr_t arg1);
-extern uintptr_t _wrap_allfold_buffer_write_allfold_go(uintptr_t arg1, swig_type_37 arg2, uintptr_t arg3, swig_type_38 arg4, uintptr_t arg5);
-extern uintptr_t _wrap_allfold_buffer_read_allfold_go(uintptr_t arg1, swig_type_39 arg2, swig_type_40 arg3, uintptr_t arg4, uintptr_t arg5);
+extern swig_type_38 _wrap_allfold_buffer_get_size_allfold_go(uintptr_t arg1);
+extern uintptr_t _wrap_allfold_buffer_write_allfold_go(uintptr_t arg1, swig_type_39 arg2, uintptr_t arg3, swig_type_40 arg4, uintptr_t arg5);
+extern uintptr_t _wrap_allfold_buffer_read_allfold_go(uintptr_t arg1, swig_type_41 arg2, swig_type_42 arg3, uintptr_t arg4, uintptr_t arg5);
 extern void _wrap_allfold_buffer_free_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_stream_new_allfold_go(int arg1, swig_voidp arg2);
 extern uintptr_t _wrap_allfold_stream_get_handle_allfold_go(uintptr_t arg1);
@@ -226,7 +232,7 @@ extern void _wrap_allfold_stream_free_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_graph_launch_allfold_go(uintptr_t arg1, uintptr_t arg2);
 extern void _wrap_allfold_graph_free_allfold_go(uintptr_t arg1);
 extern uintptr_t _wrap_allfold_report_new_allfold_go(swig_voidp arg1);
-extern swig_type_41 _wrap_allfold_report_get_text_allfold_go(uintptr_t arg1);
+extern swig_type_43 _wrap_allfold_report_get_text_allfold_go(uintptr_t arg1);
 extern void _wrap_allfold_report_free_allfold_go(uintptr_t arg1);
 #undef intgo
 */
@@ -592,6 +598,32 @@ func _swig_getALLFOLD_OP_BXOR() (_swig_ret Allfold_op) {
 }
 
 var ALLFOLD_OP_BXOR Allfold_op = _swig_getALLFOLD_OP_BXOR()
+
+type Allfold_quantization int
+
+func _swig_getALLFOLD_QUANTIZATION_NONE() (_swig_ret Allfold_quantization) {
+	var swig_r Allfold_quantization
+	swig_r = (Allfold_quantization)(C._wrap_ALLFOLD_QUANTIZATION_NONE_allfold_go())
+	return swig_r
+}
+
+var ALLFOLD_QUANTIZATION_NONE Allfold_quantization = _swig_getALLFOLD_QUANTIZATION_NONE()
+
+func _swig_getALLFOLD_QUANTIZATION_FP8_STATIC() (_swig_ret Allfold_quantization) {
+	var swig_r Allfold_quantization
+	swig_r = (Allfold_quantization)(C._wrap_ALLFOLD_QUANTIZATION_FP8_STATIC_allfold_go())
+	return swig_r
+}
+
+var ALLFOLD_QUANTIZATION_FP8_STATIC Allfold_quantization = _swig_getALLFOLD_QUANTIZATION_FP8_STATIC()
+
+func _swig_getALLFOLD_QUANTIZATION_FP8_PER_ROW() (_swig_ret Allfold_quantization) {
+	var swig_r Allfold_quantization
+	swig_r = (Allfold_quantization)(C._wrap_ALLFOLD_QUANTIZATION_FP8_PER_ROW_allfold_go())
+	return swig_r
+}
+
+var ALLFOLD_QUANTIZATION_FP8_PER_ROW Allfold_quantization = _swig_getALLFOLD_QUANTIZATION_FP8_PER_ROW()
 
 type Allfold_collective int
 
@@ -1152,6 +1184,22 @@ func Allfold_comm_all_reduce_rms_norm(arg1 uintptr, arg2 uintptr, arg3 uintptr, 
 	return swig_r
 }
 
+func Allfold_comm_all_reduce_norm(arg1 uintptr, arg2 uintptr, arg3 uintptr, arg4 *Norm, arg5 uint64, arg6 uint64, arg7 Allfold_dtype, arg8 uintptr, arg9 uintptr, arg10 uintptr) (_swig_ret uintptr) {
+	var swig_r uintptr
+	_swig_i_0 := arg1
+	_swig_i_1 := arg2
+	_swig_i_2 := arg3
+	_swig_i_3 := arg4
+	_swig_i_4 := arg5
+	_swig_i_5 := arg6
+	_swig_i_6 := arg7
+	_swig_i_7 := arg8
+	_swig_i_8 := arg9
+	_swig_i_9 := arg10
+	swig_r = (uintptr)(C._wrap_allfold_comm_all_reduce_norm_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.uintptr_t(_swig_i_2), C.swig_voidp(_swig_i_3), C.swig_type_14(_swig_i_4), C.swig_type_15(_swig_i_5), C.swig_intgo(_swig_i_6), C.uintptr_t(_swig_i_7), C.uintptr_t(_swig_i_8), C.uintptr_t(_swig_i_9)))
+	return swig_r
+}
+
 func Allfold_comm_all_gather(arg1 uintptr, arg2 uintptr, arg3 uint64, arg4 Allfold_dtype, arg5 uintptr, arg6 uintptr) (_swig_ret uintptr) {
 	var swig_r uintptr
 	_swig_i_0 := arg1
@@ -1160,7 +1208,7 @@ func Allfold_comm_all_gather(arg1 uintptr, arg2 uintptr, arg3 uint64, arg4 Allfo
 	_swig_i_3 := arg4
 	_swig_i_4 := arg5
 	_swig_i_5 := arg6
-	swig_r = (uintptr)(C._wrap_allfold_comm_all_gather_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_14(_swig_i_2), C.swig_intgo(_swig_i_3), C.uintptr_t(_swig_i_4), C.uintptr_t(_swig_i_5)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_all_gather_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_16(_swig_i_2), C.swig_intgo(_swig_i_3), C.uintptr_t(_swig_i_4), C.uintptr_t(_swig_i_5)))
 	return swig_r
 }
 
@@ -1173,7 +1221,7 @@ func Allfold_comm_reduce_scatter(arg1 uintptr, arg2 uintptr, arg3 uint64, arg4 A
 	_swig_i_4 := arg5
 	_swig_i_5 := arg6
 	_swig_i_6 := arg7
-	swig_r = (uintptr)(C._wrap_allfold_comm_reduce_scatter_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_15(_swig_i_2), C.swig_intgo(_swig_i_3), C.swig_intgo(_swig_i_4), C.uintptr_t(_swig_i_5), C.uintptr_t(_swig_i_6)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_reduce_scatter_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_17(_swig_i_2), C.swig_intgo(_swig_i_3), C.swig_intgo(_swig_i_4), C.uintptr_t(_swig_i_5), C.uintptr_t(_swig_i_6)))
 	return swig_r
 }
 
@@ -1186,7 +1234,7 @@ func Allfold_comm_broadcast(arg1 uintptr, arg2 uintptr, arg3 uint64, arg4 Allfol
 	_swig_i_4 := arg5
 	_swig_i_5 := arg6
 	_swig_i_6 := arg7
-	swig_r = (uintptr)(C._wrap_allfold_comm_broadcast_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_16(_swig_i_2), C.swig_intgo(_swig_i_3), C.int(_swig_i_4), C.uintptr_t(_swig_i_5), C.uintptr_t(_swig_i_6)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_broadcast_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_18(_swig_i_2), C.swig_intgo(_swig_i_3), C.int(_swig_i_4), C.uintptr_t(_swig_i_5), C.uintptr_t(_swig_i_6)))
 	return swig_r
 }
 
@@ -1200,7 +1248,7 @@ func Allfold_comm_reduce(arg1 uintptr, arg2 uintptr, arg3 uint64, arg4 Allfold_d
 	_swig_i_5 := arg6
 	_swig_i_6 := arg7
 	_swig_i_7 := arg8
-	swig_r = (uintptr)(C._wrap_allfold_comm_reduce_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_17(_swig_i_2), C.swig_intgo(_swig_i_3), C.swig_intgo(_swig_i_4), C.int(_swig_i_5), C.uintptr_t(_swig_i_6), C.uintptr_t(_swig_i_7)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_reduce_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_19(_swig_i_2), C.swig_intgo(_swig_i_3), C.swig_intgo(_swig_i_4), C.int(_swig_i_5), C.uintptr_t(_swig_i_6), C.uintptr_t(_swig_i_7)))
 	return swig_r
 }
 
@@ -1213,7 +1261,7 @@ func Allfold_comm_gather(arg1 uintptr, arg2 uintptr, arg3 uint64, arg4 Allfold_d
 	_swig_i_4 := arg5
 	_swig_i_5 := arg6
 	_swig_i_6 := arg7
-	swig_r = (uintptr)(C._wrap_allfold_comm_gather_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_18(_swig_i_2), C.swig_intgo(_swig_i_3), C.int(_swig_i_4), C.uintptr_t(_swig_i_5), C.uintptr_t(_swig_i_6)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_gather_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_20(_swig_i_2), C.swig_intgo(_swig_i_3), C.int(_swig_i_4), C.uintptr_t(_swig_i_5), C.uintptr_t(_swig_i_6)))
 	return swig_r
 }
 
@@ -1226,7 +1274,7 @@ func Allfold_comm_scatter(arg1 uintptr, arg2 uintptr, arg3 uint64, arg4 Allfold_
 	_swig_i_4 := arg5
 	_swig_i_5 := arg6
 	_swig_i_6 := arg7
-	swig_r = (uintptr)(C._wrap_allfold_comm_scatter_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_19(_swig_i_2), C.swig_intgo(_swig_i_3), C.int(_swig_i_4), C.uintptr_t(_swig_i_5), C.uintptr_t(_swig_i_6)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_scatter_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_21(_swig_i_2), C.swig_intgo(_swig_i_3), C.int(_swig_i_4), C.uintptr_t(_swig_i_5), C.uintptr_t(_swig_i_6)))
 	return swig_r
 }
 
@@ -1238,7 +1286,7 @@ func Allfold_comm_alltoall(arg1 uintptr, arg2 uintptr, arg3 uint64, arg4 Allfold
 	_swig_i_3 := arg4
 	_swig_i_4 := arg5
 	_swig_i_5 := arg6
-	swig_r = (uintptr)(C._wrap_allfold_comm_alltoall_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_20(_swig_i_2), C.swig_intgo(_swig_i_3), C.uintptr_t(_swig_i_4), C.uintptr_t(_swig_i_5)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_alltoall_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_22(_swig_i_2), C.swig_intgo(_swig_i_3), C.uintptr_t(_swig_i_4), C.uintptr_t(_swig_i_5)))
 	return swig_r
 }
 
@@ -1276,7 +1324,7 @@ func Allfold_comm_alltoall_transpose(arg1 uintptr, arg2 uintptr, arg3 uint64, ar
 	_swig_i_4 := arg5
 	_swig_i_5 := arg6
 	_swig_i_6 := arg7
-	swig_r = (uintptr)(C._wrap_allfold_comm_alltoall_transpose_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_21(_swig_i_2), C.swig_type_22(_swig_i_3), C.swig_intgo(_swig_i_4), C.uintptr_t(_swig_i_5), C.uintptr_t(_swig_i_6)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_alltoall_transpose_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_23(_swig_i_2), C.swig_type_24(_swig_i_3), C.swig_intgo(_swig_i_4), C.uintptr_t(_swig_i_5), C.uintptr_t(_swig_i_6)))
 	return swig_r
 }
 
@@ -1296,7 +1344,7 @@ func Allfold_comm_send(arg1 uintptr, arg2 uintptr, arg3 uint64, arg4 Allfold_dty
 	_swig_i_3 := arg4
 	_swig_i_4 := arg5
 	_swig_i_5 := arg6
-	swig_r = (uintptr)(C._wrap_allfold_comm_send_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_23(_swig_i_2), C.swig_intgo(_swig_i_3), C.int(_swig_i_4), C.uintptr_t(_swig_i_5)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_send_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_25(_swig_i_2), C.swig_intgo(_swig_i_3), C.int(_swig_i_4), C.uintptr_t(_swig_i_5)))
 	return swig_r
 }
 
@@ -1308,7 +1356,7 @@ func Allfold_comm_receive(arg1 uintptr, arg2 uint64, arg3 Allfold_dtype, arg4 in
 	_swig_i_3 := arg4
 	_swig_i_4 := arg5
 	_swig_i_5 := arg6
-	swig_r = (uintptr)(C._wrap_allfold_comm_receive_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_24(_swig_i_1), C.swig_intgo(_swig_i_2), C.int(_swig_i_3), C.uintptr_t(_swig_i_4), C.uintptr_t(_swig_i_5)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_receive_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_26(_swig_i_1), C.swig_intgo(_swig_i_2), C.int(_swig_i_3), C.uintptr_t(_swig_i_4), C.uintptr_t(_swig_i_5)))
 	return swig_r
 }
 
@@ -1320,7 +1368,7 @@ func Allfold_comm_send_receive(arg1 uintptr, arg2 *Message, arg3 int64, arg4 *Me
 	_swig_i_3 := arg4
 	_swig_i_4 := arg5
 	_swig_i_5 := arg6
-	swig_r = (uintptr)(C._wrap_allfold_comm_send_receive_allfold_go(C.uintptr_t(_swig_i_0), C.swig_voidp(_swig_i_1), C.swig_type_25(_swig_i_2), C.swig_voidp(_swig_i_3), C.swig_type_26(_swig_i_4), C.uintptr_t(_swig_i_5)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_send_receive_allfold_go(C.uintptr_t(_swig_i_0), C.swig_voidp(_swig_i_1), C.swig_type_27(_swig_i_2), C.swig_voidp(_swig_i_3), C.swig_type_28(_swig_i_4), C.uintptr_t(_swig_i_5)))
 	return swig_r
 }
 
@@ -1333,7 +1381,7 @@ func Allfold_request_new(arg1 uintptr, arg2 *Message, arg3 int64, arg4 *Message,
 	_swig_i_4 := arg5
 	_swig_i_5 := arg6
 	_swig_i_6 := arg7
-	swig_r = (uintptr)(C._wrap_allfold_request_new_allfold_go(C.uintptr_t(_swig_i_0), C.swig_voidp(_swig_i_1), C.swig_type_27(_swig_i_2), C.swig_voidp(_swig_i_3), C.swig_type_28(_swig_i_4), C.uintptr_t(_swig_i_5), C.swig_voidp(_swig_i_6)))
+	swig_r = (uintptr)(C._wrap_allfold_request_new_allfold_go(C.uintptr_t(_swig_i_0), C.swig_voidp(_swig_i_1), C.swig_type_29(_swig_i_2), C.swig_voidp(_swig_i_3), C.swig_type_30(_swig_i_4), C.uintptr_t(_swig_i_5), C.swig_voidp(_swig_i_6)))
 	return swig_r
 }
 
@@ -1342,7 +1390,7 @@ func Allfold_request_wait(arg1 uintptr, arg2 int64, arg3 *bool) (_swig_ret uintp
 	_swig_i_0 := arg1
 	_swig_i_1 := arg2
 	_swig_i_2 := arg3
-	swig_r = (uintptr)(C._wrap_allfold_request_wait_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_29(_swig_i_1), C.swig_voidp(_swig_i_2)))
+	swig_r = (uintptr)(C._wrap_allfold_request_wait_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_31(_swig_i_1), C.swig_voidp(_swig_i_2)))
 	return swig_r
 }
 
@@ -1372,14 +1420,14 @@ func Allfold_comm_wait(arg1 uintptr, arg2 uintptr, arg3 int64, arg4 *bool) (_swi
 	_swig_i_1 := arg2
 	_swig_i_2 := arg3
 	_swig_i_3 := arg4
-	swig_r = (uintptr)(C._wrap_allfold_comm_wait_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_30(_swig_i_2), C.swig_voidp(_swig_i_3)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_wait_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_32(_swig_i_2), C.swig_voidp(_swig_i_3)))
 	return swig_r
 }
 
 func Allfold_comm_abort(arg1 uintptr, arg2 string) {
 	_swig_i_0 := arg1
 	_swig_i_1 := arg2
-	C._wrap_allfold_comm_abort_allfold_go(C.uintptr_t(_swig_i_0), *(*C.swig_type_31)(unsafe.Pointer(&_swig_i_1)))
+	C._wrap_allfold_comm_abort_allfold_go(C.uintptr_t(_swig_i_0), *(*C.swig_type_33)(unsafe.Pointer(&_swig_i_1)))
 	if Swig_escape_always_false {
 		Swig_escape_val = arg2
 	}
@@ -1444,7 +1492,7 @@ func Allfold_comm_register_buffer(arg1 uintptr, arg2 uintptr, arg3 int64) (_swig
 	_swig_i_0 := arg1
 	_swig_i_1 := arg2
 	_swig_i_2 := arg3
-	swig_r = (uintptr)(C._wrap_allfold_comm_register_buffer_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_32(_swig_i_2)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_register_buffer_allfold_go(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.swig_type_34(_swig_i_2)))
 	return swig_r
 }
 
@@ -1470,7 +1518,7 @@ func Allfold_comm_get_route(arg1 uintptr, arg2 Allfold_collective, arg3 uint64, 
 	_swig_i_2 := arg3
 	_swig_i_3 := arg4
 	_swig_i_4 := getSwigcptr(arg5)
-	swig_r = (uintptr)(C._wrap_allfold_comm_get_route_allfold_go(C.uintptr_t(_swig_i_0), C.swig_intgo(_swig_i_1), C.swig_type_33(_swig_i_2), C.swig_intgo(_swig_i_3), C.uintptr_t(_swig_i_4)))
+	swig_r = (uintptr)(C._wrap_allfold_comm_get_route_allfold_go(C.uintptr_t(_swig_i_0), C.swig_intgo(_swig_i_1), C.swig_type_35(_swig_i_2), C.swig_intgo(_swig_i_3), C.uintptr_t(_swig_i_4)))
 	return swig_r
 }
 
@@ -1507,7 +1555,7 @@ func Allfold_buffer_new(arg1 int32, arg2 int64, arg3 *uintptr) (_swig_ret uintpt
 	_swig_i_0 := arg1
 	_swig_i_1 := arg2
 	_swig_i_2 := arg3
-	swig_r = (uintptr)(C._wrap_allfold_buffer_new_allfold_go(C.int(_swig_i_0), C.swig_type_34(_swig_i_1), C.swig_voidp(_swig_i_2)))
+	swig_r = (uintptr)(C._wrap_allfold_buffer_new_allfold_go(C.int(_swig_i_0), C.swig_type_36(_swig_i_1), C.swig_voidp(_swig_i_2)))
 	return swig_r
 }
 
@@ -1516,7 +1564,7 @@ func Allfold_buffer_new_symmetric(arg1 uintptr, arg2 int64, arg3 *uintptr) (_swi
 	_swig_i_0 := arg1
 	_swig_i_1 := arg2
 	_swig_i_2 := arg3
-	swig_r = (uintptr)(C._wrap_allfold_buffer_new_symmetric_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_35(_swig_i_1), C.swig_voidp(_swig_i_2)))
+	swig_r = (uintptr)(C._wrap_allfold_buffer_new_symmetric_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_37(_swig_i_1), C.swig_voidp(_swig_i_2)))
 	return swig_r
 }
 
@@ -1541,7 +1589,7 @@ func Allfold_buffer_write(arg1 uintptr, arg2 int64, arg3 uintptr, arg4 int64, ar
 	_swig_i_2 := arg3
 	_swig_i_3 := arg4
 	_swig_i_4 := arg5
-	swig_r = (uintptr)(C._wrap_allfold_buffer_write_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_37(_swig_i_1), C.uintptr_t(_swig_i_2), C.swig_type_38(_swig_i_3), C.uintptr_t(_swig_i_4)))
+	swig_r = (uintptr)(C._wrap_allfold_buffer_write_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_39(_swig_i_1), C.uintptr_t(_swig_i_2), C.swig_type_40(_swig_i_3), C.uintptr_t(_swig_i_4)))
 	return swig_r
 }
 
@@ -1552,7 +1600,7 @@ func Allfold_buffer_read(arg1 uintptr, arg2 int64, arg3 int64, arg4 uintptr, arg
 	_swig_i_2 := arg3
 	_swig_i_3 := arg4
 	_swig_i_4 := arg5
-	swig_r = (uintptr)(C._wrap_allfold_buffer_read_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_39(_swig_i_1), C.swig_type_40(_swig_i_2), C.uintptr_t(_swig_i_3), C.uintptr_t(_swig_i_4)))
+	swig_r = (uintptr)(C._wrap_allfold_buffer_read_allfold_go(C.uintptr_t(_swig_i_0), C.swig_type_41(_swig_i_1), C.swig_type_42(_swig_i_2), C.uintptr_t(_swig_i_3), C.uintptr_t(_swig_i_4)))
 	return swig_r
 }
 

@@ -705,6 +705,42 @@ intgo _wrap_ALLFOLD_OP_BXOR_allfold_go() {
 }
 
 
+intgo _wrap_ALLFOLD_QUANTIZATION_NONE_allfold_go() {
+  enum allfold_quantization result;
+  intgo _swig_go_result;
+  
+  
+  result = ALLFOLD_QUANTIZATION_NONE;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ALLFOLD_QUANTIZATION_FP8_STATIC_allfold_go() {
+  enum allfold_quantization result;
+  intgo _swig_go_result;
+  
+  
+  result = ALLFOLD_QUANTIZATION_FP8_STATIC;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ALLFOLD_QUANTIZATION_FP8_PER_ROW_allfold_go() {
+  enum allfold_quantization result;
+  intgo _swig_go_result;
+  
+  
+  result = ALLFOLD_QUANTIZATION_FP8_PER_ROW;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
 intgo _wrap_ALLFOLD_COLLECTIVE_ALL_REDUCE_allfold_go() {
   enum allfold_collective result;
   intgo _swig_go_result;
@@ -1614,6 +1650,38 @@ allfold_error *_wrap_allfold_comm_all_reduce_rms_norm_allfold_go(allfold_comm *_
   
   result = (allfold_error *)allfold_comm_all_reduce_rms_norm(arg1,(void const *)arg2,(void const *)arg3,(void const *)arg4,arg5,arg6,arg7,arg8,arg9,arg10,arg11);
   _swig_go_result = (allfold_error *)result;
+  return _swig_go_result;
+}
+
+
+allfold_error *_wrap_allfold_comm_all_reduce_norm_allfold_go(allfold_comm *_swig_go_0, void *_swig_go_1, void *_swig_go_2, allfold_norm *_swig_go_3, long long _swig_go_4, long long _swig_go_5, intgo _swig_go_6, uintptr_t _swig_go_7, void *_swig_go_8, void *_swig_go_9) {
+  allfold_comm *arg1 = 0 ;
+  void *arg2 = 0 ;
+  void *arg3 = 0 ;
+  allfold_norm *arg4 = 0 ;
+  uint64_t arg5 ;
+  uint64_t arg6 ;
+  allfold_dtype arg7 ;
+  uintptr_t arg8 ;
+  void *arg9 = 0 ;
+  void *arg10 = 0 ;
+  allfold_error *result = 0 ;
+  allfold_error *_swig_go_result;
+  
+  arg1 = (allfold_comm *)_swig_go_0;
+  arg2 = (void *)_swig_go_1;
+  arg3 = (void *)_swig_go_2;
+  arg4 = (allfold_norm *)_swig_go_3;
+  arg5 = (uint64_t)_swig_go_4; 
+  arg6 = (uint64_t)_swig_go_5; 
+  arg7 = (allfold_dtype)_swig_go_6; 
+  arg8 = (uintptr_t)_swig_go_7;
+  arg9 = (void *)_swig_go_8;
+  arg10 = (void *)_swig_go_9;
+  
+  result = (allfold_error *)allfold_comm_all_reduce_norm(arg1,(void const *)arg2,(void const *)arg3,(struct allfold_norm const *)arg4,arg5,arg6,arg7,arg8,arg9,arg10);
+  _swig_go_result = (allfold_error *)result;
+  
   return _swig_go_result;
 }
 

@@ -73,6 +73,41 @@ abstract class Collectives {
     }
   }
 
+  /** As the form with a stream, on the default stream. */
+  public void allReduceNorm(
+      Span input, Span residual, Norm norm, Span output, Span residualOutput) {
+    allReduceNorm(input, residual, norm, output, residualOutput, CudaStream.DEFAULT);
+  }
+
+  /**
+   * As {@code allReduceRmsNorm} in more forms, of which all ranks must use the same. Each of
+   * {@code residual} and {@code residualOutput} may be null. Collective.
+   */
+  public void allReduceNorm(
+      Span input, Span residual, Norm norm, Span output, Span residualOutput, CudaStream stream) {
+    DataType type = input.type();
+    long rows = input.divide("input", norm.weight.count(), "the length of weight");
+    output.require("output", type, input.count());
+    if (residual != null)
+      residual.require("residual", type, input.count());
+    if (residualOutput != null)
+      residualOutput.require("residualOutput", type, input.count());
+    Span[] written = {output, residualOutput, norm.quantizedOutput, norm.writtenScales()};
+    for (int i = 0; i < written.length; ++i) {
+      for (int j = 0; j < i && written[i] != null; ++j) {
+        if (written[j] != null && written[i].sharesArrayElementsWith(written[j]))
+          throw AllfoldException.invalid("two of the outputs overlap");
+      }
+    }
+    try (Call call = new Call(handle, device, stream)) {
+      Capi.allfold_comm_all_reduce_norm(call.self, call.read("input", input),
+          residual == null ? 0 : call.read("residual", residual), norm.pack(call, rows), rows,
+          norm.weight.count(), type.number, call.stream, call.write("output", output),
+          residualOutput == null ? 0 : call.write("residualOutput", residualOutput));
+      call.finish(registrations);
+    }
+  }
+
   /** As {@link #allGather(Span, Span, CudaStream)}, on the default stream. */
   public void allGather(Span input, Span output) {
     allGather(input, output, CudaStream.DEFAULT);

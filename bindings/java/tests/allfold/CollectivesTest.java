@@ -2,6 +2,7 @@ package allfold;
 
 import static org.junit.Assert.assertArrayEquals;
 import static org.junit.Assert.assertEquals;
+import static org.junit.Assert.assertThrows;
 import static org.junit.Assert.assertTrue;
 
 import java.nio.ByteBuffer;
@@ -292,6 +293,35 @@ public class CollectivesTest {
         assertEquals(sum[i] / Math.sqrt(squares[i / hidden] / hidden + 0.25) * weight[i % hidden],
             output[i], 1e-5);
       }
+    });
+  }
+
+  /** The first row's sum is (3, -3), so with an epsilon of 7 it is divided by 4. */
+  @Test
+  public void fusedNormInOtherForms() throws Exception {
+    Ranks.run(2, comm -> {
+      float[] data = {1.5f, -1.5f, 0, 0};
+      float[] sum = poisoned(4);
+      float[] scales = poisoned(2);
+      byte[] codes = {9, 9, 9, 9};
+      Span quantized = Span.of(codes).as(DataType.FLOAT8_E4M3);
+      Norm norm = Norm.rms(Span.of(new float[] {6, 13}), 7).withWeightOffset(1);
+      Span rows = Span.of(data);
+      comm.allReduceNorm(
+          rows, null, norm.withFp8PerRow(quantized, Span.of(scales)), rows, Span.of(sum));
+      assertArrayEquals(new float[] {3, -3, 0, 0}, sum, 0);
+      assertArrayEquals(new float[] {5.25f, -10.5f, 0, 0}, data, 0);
+      assertArrayEquals(new float[] {10.5f / 448, 1f / (448 * 512)}, scales, 0);
+      assertArrayEquals(new byte[] {0x76, (byte) 0xfe, 0, 0}, codes);
+
+      Span scale = Span.of(new float[] {5.25f / 256});
+      comm.allReduceNorm(
+          Span.of(new float[4]), Span.of(sum), norm.withStaticFp8(quantized, scale), rows, null);
+      assertArrayEquals(new byte[] {0x78, (byte) 0xfe, 0, 0}, codes);
+      assertThrows(AllfoldException.InvalidArgument.class,
+          () -> comm.allReduceNorm(rows, null, norm.withFp8PerRow(quantized, scale), rows, null));
+      assertThrows(AllfoldException.InvalidArgument.class,
+          () -> comm.allReduceNorm(rows, null, norm, rows, rows));
     });
   }
 }

@@ -50,6 +50,33 @@ fn the_fused_norm() {
     });
 }
 
+#[test]
+fn the_fused_norm_in_other_forms() {
+    use allfold::{Bf16, Norm, F8E4M3};
+    let half = |value: f32| Bf16((value.to_bits() >> 16) as u16);
+    ranks(2, &cpu(), &|comm| {
+        let mut data = [1.5, -1.5, 0.0, 0.0].map(half);
+        let (mut codes, mut scales) = ([F8E4M3(9); 4], [9.0; 2]);
+        let norm = Norm::rms(&[6.0f32, 13.0], 7.0).weight_offset(1.0);
+        comm.all_reduce_norm(&mut data, None, norm.fp8_per_row(&mut codes, &mut scales))?;
+        assert_eq!(data.map(|each| each.0), [5.25, -10.5, 0.0, 0.0].map(|each| half(each).0));
+        assert_eq!(scales, [10.5 / 448.0, 1.0 / (448.0 * 512.0)]);
+        assert_eq!(codes.map(|each| each.0), [0x76, 0xfe, 0, 0]);
+
+        let (mut data, mut residual) = ([1.0f32, -1.0], [1.0, -1.0]);
+        let fp8 = norm.static_fp8(&mut codes[..2], &0.75);
+        comm.all_reduce_norm(&mut data, Some(&mut residual), fp8)?;
+        assert_eq!((data, residual), ([5.25, -10.5], [3.0, -3.0]));
+        assert_eq!([codes[0].0, codes[1].0], [0x4e, 0xd6]);
+
+        let wrong = norm.fp8_per_row(&mut codes[..2], &mut scales);
+        assert_refused(comm.all_reduce_norm(&mut data, None, wrong), "scales has 2 elements");
+        let wrong = Norm::rms(&[1.0f64], 0.0);
+        assert_refused(comm.all_reduce_norm(&mut data, None, wrong), "weight_dtype is float64");
+        Ok(())
+    });
+}
+
 fn reduced<T: Element>(comm: &Comm, values: [T; 2], op: Op) -> Result<T> {
     let mut data = [values[comm.rank()]];
     comm.all_reduce_in_place(&mut data, op)?;

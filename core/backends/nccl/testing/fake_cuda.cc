@@ -108,15 +108,15 @@ cudaError_t LaunchReduceParts(const void* parts, uint64_t stride, int part_count
   return cudaSuccess;
 }
 
-cudaError_t LaunchAddRmsNorm(const void* sum, const void* residual, const void* weight,
-                             uint64_t rows, uint32_t hidden_size, DType dtype, float epsilon,
-                             void* output, void* residual_output, cudaStream_t /*stream*/) {
+cudaError_t LaunchAddRmsNorm(void* values, uint64_t rows, uint32_t hidden_size, DType dtype,
+                             const NormForm& /*form*/, const NormOperands& operands,
+                             cudaStream_t /*stream*/) {
   const uint64_t row = hidden_size * SizeOf(dtype);
-  const reference::Normed normed =
-      reference::AddRmsNorm(Read(sum, 0, rows * row), Read(residual, 0, rows * row),
-                            Read(weight, 0, row), static_cast<reference::Type>(dtype), epsilon);
-  std::ranges::copy(normed.output, static_cast<uint8_t*>(output));
-  std::ranges::copy(normed.residual, static_cast<uint8_t*>(residual_output));
+  const reference::Normed normed = reference::AddRmsNorm(
+      Read(values, 0, rows * row), Read(operands.residual, 0, rows * row),
+      Read(operands.weight, 0, row), static_cast<reference::Type>(dtype), operands.epsilon);
+  std::ranges::copy(normed.output, static_cast<uint8_t*>(values));
+  std::ranges::copy(normed.residual, static_cast<uint8_t*>(operands.residual_output));
   return cudaSuccess;
 }
 
