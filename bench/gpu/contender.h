@@ -21,6 +21,12 @@ struct Variant {
   bool in_place = false;  // The result replaces the input.
 };
 
+// SGLang's fastest large calls in a graph work in place, which halves the memory that they touch.
+// So there every contender that can do so gets to try it.
+inline bool MayWorkInPlace(const Case& what) {
+  return what.on_gpu() && what.captured() && what.bytes >= size_t{256} << 10;
+}
+
 // Made and destroyed while no kernel runs.
 class Contender {
  public:

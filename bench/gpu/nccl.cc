@@ -64,25 +64,9 @@ class Nccl : public Contender {
   }
 
   std::vector<Variant> Variants(const Case& what) override {
-    std::vector<Variant> variants = {
-        {nccl_.Version() + ", its own choice", [this, what](const Rank& rank) {
-           nccl_.Sum(members_[rank.index].comm, rank.input.get(), what.count(), what.dtype,
-                     rank.stream, rank.output.get());
-         }}};
-    for (const Algorithm& algorithm : kAlgorithms) {
-      if (!nccl_.TakesChoices() || algorithm.symmetric != symmetric_) continue;
-      if (what.bytes < algorithm.least || what.bytes > algorithm.most) continue;
-      for (const int blocks : BlockCounts(what)) {
-        const NcclLibrary::Choice choice = {algorithm.name, blocks};
-        variants.push_back({nccl_.Version() + ", " + algorithm.name +
-                                (blocks > 0 ? ", " + std::to_string(blocks) + " blocks" : ""),
-                            [this, what, choice](const Rank& rank) {
-                              nccl_.Sum(members_[rank.index].comm, rank.input.get(), what.count(),
-                                        what.dtype, rank.stream, choice, rank.output.get());
-                            },
-                            algorithm.one_shot});
-      }
-    }
+    std::vector<Variant> variants;
+    Add(what, false, variants);
+    if (MayWorkInPlace(what)) Add(what, true, variants);
     return variants;
   }
 
@@ -92,6 +76,26 @@ class Nccl : public Contender {
     std::array<DeviceMemory, 2> buffers;  // While it lives, the team's own input and output.
     std::array<void*, 2> windows = {};
   };
+
+  void Add(const Case& what, bool in_place, std::vector<Variant>& variants) const {
+    const std::string prefix = nccl_.Version() + (in_place ? ", in place, " : ", ");
+    const auto sum = [this, what, in_place](const Rank& rank, const auto&... choice) {
+      nccl_.Sum(members_[rank.index].comm, rank.input.get(), what.count(), what.dtype, rank.stream,
+                choice..., (in_place ? rank.input : rank.output).get());
+    };
+    variants.push_back({prefix + "its own choice", sum, false, in_place});
+    for (const Algorithm& algorithm : kAlgorithms) {
+      if (!nccl_.TakesChoices() || algorithm.symmetric != symmetric_) continue;
+      if (what.bytes < algorithm.least || what.bytes > algorithm.most) continue;
+      for (const int blocks : BlockCounts(what)) {
+        const NcclLibrary::Choice choice = {algorithm.name, blocks};
+        variants.push_back({prefix + algorithm.name +
+                                (blocks > 0 ? ", " + std::to_string(blocks) + " blocks" : ""),
+                            [=](const Rank& rank) { sum(rank, choice); }, algorithm.one_shot,
+                            in_place});
+      }
+    }
+  }
 
   // NCCL's model spares multiprocessors, and so may pick fewer than is fastest.
   std::set<int> BlockCounts(const Case& what) const {

@@ -39,8 +39,14 @@ class Allfold : public Contender {
 
   std::vector<Variant> Variants(const Case& what) override {
     if (what.operation == Operation::kAllReduce) {
-      return {Routed(what, ALLFOLD_COLLECTIVE_ALL_REDUCE,
-                     [this, what](const Rank& rank) { AllReduce(rank, what, rank.output.get()); })};
+      const Variant apart =
+          Routed(what, ALLFOLD_COLLECTIVE_ALL_REDUCE,
+                 [this, what](const Rank& rank) { AllReduce(rank, what, rank.output.get()); });
+      if (!MayWorkInPlace(what)) return {apart};
+      return {apart,
+              {apart.name + ", in place",
+               [this, what](const Rank& rank) { AllReduce(rank, what, rank.input.get()); },
+               apart.one_shot, true}};
     }
     if (fused_) {
       return {Routed(what, ALLFOLD_COLLECTIVE_ALL_REDUCE_RMS_NORM,

@@ -24,6 +24,7 @@ namespace allfold::bench {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+using Failures = std::vector<std::pair<std::string, std::string>>;  // Names and messages.
 using Row = std::array<uint16_t, kHidden>;
 
 constexpr int kSteps = 16;  // In one turn, after one that is not counted.
@@ -198,12 +199,18 @@ Result Summarise(const Player& player) {
   return result;
 }
 
-int Report(const Game& game, const Flags& flags) {
+int Report(const Game& game, const Failures& failures, const Flags& flags) {
   Suite suite(flags.json, /*silent=*/false);
+  const auto case_of = [](Operation operation) {
+    return Case{operation, Mode::kModel, ALLFOLD_DTYPE_BFLOAT16, kModelRanks, 1, kRowBytes};
+  };
+  for (const auto& failure : failures) {
+    suite.Add(case_of(flags.operations.front()), failure.first,
+              [&]() -> Result { throw std::runtime_error(failure.second); });
+  }
   for (const Player& player : game.players()) {
     const Operation operation = player.reducer.fused ? Operation::kRmsNorm : Operation::kAllReduce;
-    suite.Add({operation, Mode::kModel, ALLFOLD_DTYPE_BFLOAT16, kModelRanks, 1, kRowBytes},
-              player.name, [&] { return Summarise(player); });
+    suite.Add(case_of(operation), player.name, [&] { return Summarise(player); });
   }
   return suite.Run();
 }
@@ -234,14 +241,22 @@ int RunModel(const Flags& flags) {
   Suite::Describe("gpus", std::to_string(devices));
 
   Game game(pair, device, properties.multiProcessorCount / (devices == 1 ? kModelRanks : 1));
-  for (const Tuning& tuning : tunings) game.AddAllfold(tuning, flags.operations);
+  Failures failures;
+  for (const Tuning& tuning : tunings) {
+    // allfold fails to join on both ranks or on neither, so the other builds can still play.
+    try {
+      game.AddAllfold(tuning, flags.operations);
+    } catch (const std::runtime_error& error) {
+      failures.emplace_back(tuning.name, error.what());
+    }
+  }
   for (const bool symmetric : {false, true}) {
     if (flags.nccl.empty() || !flags.Selects(symmetric ? "nccl_symmetric" : "nccl")) continue;
     game.AddNccl(NcclLibrary(flags.nccl), symmetric);
   }
   alarm(0);
   game.Play(flags.repeats);
-  const int status = pair.rank() == 0 ? Report(game, flags) : 0;
+  const int status = pair.rank() == 0 ? Report(game, failures, flags) : 0;
   // Both streams are idle, and a peer gets no chance to hang in its clean-up.
   pair.Swap('.');
   std::_Exit(status);
