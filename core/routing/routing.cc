@@ -19,10 +19,9 @@ SwitchPoints DefaultsOf(const Settings& settings, const Situation& situation) {
   if (!IsOnPcie(settings, situation)) {
     return DefaultSwitchPoints(situation.world_size, situation.on_gpu, situation.shared_gpu);
   }
-  const int speed = situation.pcie_speed / situation.ranks_per_gpu;
-  SwitchPoints points = WhyHostMemory(settings, situation) != nullptr
-                            ? HostMemorySwitchPoints(situation.world_size, speed)
-                            : PcieSwitchPoints(situation.world_size, speed);
+  const auto model =
+      WhyHostMemory(settings, situation) != nullptr ? HostMemorySwitchPoints : PcieSwitchPoints;
+  SwitchPoints points = model(situation.world_size, situation.pcie_speed, situation.ranks_per_gpu);
   if (situation.shared_gpu) points.native_max_size = UINT64_MAX;
   return points;
 }

@@ -253,6 +253,10 @@ TEST(Routing, SwitchPointsFollowTheLink) {
   EXPECT_EQ(Limits(host, on_pcie(8)), (Row{4, 98, 8192}));
   EXPECT_EQ(Limits(host, on_pcie(4, 5, 8)), Limits(host, on_pcie(4, 0, 0)));
   EXPECT_EQ(Limits(host, on_pcie(4, 5))[0], 28U);
+  Situation shared = on_pcie(4, 5);
+  shared.shared_gpu = true;
+  shared.ranks_per_gpu = 4;
+  EXPECT_EQ(Limits(host, shared), (Row{7, 86, 10'000}));
 
   Situation machines = Across("aaaaaaaabbbbbbbb");
   EXPECT_TRUE(UsesTwoLevels({}, machines));

@@ -33,6 +33,8 @@ constexpr std::array<SwitchPoints, 3> kCpu = {{
 // adds a fence and a second read.
 constexpr double kPcieTrip = 2;
 constexpr double kRelayBarrier = 4;
+// Measured. One GPU's accesses to a line of host memory take turns, so its ranks' flags do too.
+constexpr double kSharedRelayBarrier = 6;
 
 uint64_t WholeKib(double bytes) { return static_cast<uint64_t>(bytes) / kKiB * kKiB; }
 
@@ -50,7 +52,8 @@ SwitchPoints DefaultSwitchPoints(int world_size, bool on_gpu, bool shared_gpu) {
 }
 
 // docs/routing.md derives these two.
-SwitchPoints PcieSwitchPoints(int world_size, int speed) {
+SwitchPoints PcieSwitchPoints(int world_size, int speed, int ranks_per_gpu) {
+  speed /= ranks_per_gpu;
   if (world_size <= 2) return kNvlink[0];
   constexpr double kNcclStart = 8.4;
   constexpr double kNcclHop = 5.7;
@@ -60,14 +63,16 @@ SwitchPoints PcieSwitchPoints(int world_size, int speed) {
           WholeKib(saved * speed / TwoShotCopies(world_size))};
 }
 
-SwitchPoints HostMemorySwitchPoints(int world_size, int speed) {
+SwitchPoints HostMemorySwitchPoints(int world_size, int speed, int ranks_per_gpu) {
+  speed /= ranks_per_gpu;
+  const double barrier = ranks_per_gpu > 1 ? kSharedRelayBarrier : kRelayBarrier;
   const uint64_t native = kNvlink[0].native_max_size;
   if (world_size <= 2) {
-    const uint64_t mailbox = WholeKib(kRelayBarrier * speed);
+    const uint64_t mailbox = WholeKib(barrier * speed);
     return {mailbox, mailbox, native};
   }
   return {WholeKib(kPcieTrip * speed / (2 * ExtraCopies(world_size))),
-          WholeKib(2 * kRelayBarrier * speed / TwoShotCopies(world_size)), native};
+          WholeKib(2 * barrier * speed / TwoShotCopies(world_size)), native};
 }
 
 // docs/routing.md derives this. Times are in microseconds.

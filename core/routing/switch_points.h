@@ -31,10 +31,10 @@ constexpr int PcieSpeed(int generation, int width) {
   return (kFirstGenerationLane << (std::min(generation, 8) - 1)) * std::min(width, 32);
 }
 
-// For GPUs that reach each other over PCIe, and for those that meet in host memory. `speed` is one
-// rank's share of its link.
-SwitchPoints PcieSwitchPoints(int world_size, int speed);
-SwitchPoints HostMemorySwitchPoints(int world_size, int speed);
+// For GPUs that reach each other over PCIe, and for those that meet in host memory. Ranks that
+// share a GPU divide its `speed`.
+SwitchPoints PcieSwitchPoints(int world_size, int speed, int ranks_per_gpu);
+SwitchPoints HostMemorySwitchPoints(int world_size, int speed, int ranks_per_gpu);
 
 // The largest all-reduce that the link model gives to two levels, on two or more machines with that
 // many ranks each. 0 where it gives them none.

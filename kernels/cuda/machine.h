@@ -86,6 +86,9 @@ ALLFOLD_PRIMITIVE void Add(uint64_t* address, uint64_t value);
 ALLFOLD_PRIMITIVE uint32_t FetchOr(uint32_t* address, uint32_t value);
 ALLFOLD_PRIMITIVE void IncrementRelease(uint32_t* address);
 
+// To a word that peers read. No other GPU may write it, as PCIe has no atomics between GPUs.
+ALLFOLD_PRIMITIVE void AddForPeers(uint32_t* address, uint32_t value);
+
 // Conversions that round to nearest even, and turn any NaN into 0x7fff.
 ALLFOLD_PRIMITIVE float Float16ToFloat(uint16_t bits);
 ALLFOLD_PRIMITIVE uint32_t PackFloat16(float low, float high);

@@ -116,7 +116,7 @@ class PipeEnd {
 
   // Not after giving up: until they hear why, the peers must not blame this rank.
   ALLFOLD_DEVICE void EndWait() {
-    if (watchdog_.is_long()) Add(&PipeControlOf(args_, 0, 0).long_waits, ~uint32_t{0});
+    if (watchdog_.is_long()) AddForPeers(&PipeControlOf(args_, 0, 0).long_waits, ~uint32_t{0});
     watchdog_ = {};
   }
 
@@ -126,7 +126,7 @@ class PipeEnd {
     const uint64_t lead = LoadAcquire(&(outgoing_ ? first.sent : first.received)[peer()]);
     if (lead != lead_) EndWait();
     lead_ = lead;
-    if (!watchdog_.is_long()) Add(&first.long_waits, 1);
+    if (!watchdog_.is_long()) AddForPeers(&first.long_waits, 1);
     failed_ = watchdog_.GivesUp(args_, peer(), Wait::kHeader);
     if (failed_ || LoadAcquire(&first.departed[peer()]) == kEmpty || IsReady()) return;
     ReportFault(args_, Fault::kDeparted,

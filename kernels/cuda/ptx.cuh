@@ -211,6 +211,10 @@ ALLFOLD_PRIMITIVE void Add(uint64_t* address, uint64_t value) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
+ALLFOLD_PRIMITIVE void AddForPeers(uint32_t* address, uint32_t value) {
+  asm volatile("red.relaxed.sys.global.add.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
 ALLFOLD_PRIMITIVE uint32_t FetchOr(uint32_t* address, uint32_t value) {
   return atomicOr(address, value);
 }

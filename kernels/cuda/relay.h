@@ -12,8 +12,9 @@
 // enough. The ticket's parity keeps calls apart (lane.h), so step 0 need not wait for the headers.
 // No other kernel uses the staging area of such a workspace.
 //
-// A vector of the input is read, by the thread that writes that vector of the output or in an
-// earlier step, so the output may be the input.
+// A vector of the input is read by the thread that writes that vector of the output, or in an
+// earlier step, so the output may be the input. The link sets the pace, so no type has kernels of
+// its own.
 #ifndef ALLFOLD_KERNELS_CUDA_RELAY_H_
 #define ALLFOLD_KERNELS_CUDA_RELAY_H_
 
@@ -91,101 +92,81 @@ class RelaySlots {
 // The all-reduce. Each rank writes the peers' shards, reduces its own and writes the result, and
 // reads the peers' results. Two ranks move no more bytes if each writes its whole input and reduces
 // all of it, which takes one stage fewer.
-template <typename Case>
 class RelayAllReduce {
  public:
-  static constexpr uint32_t kWorkers = Case::kWorkers;
-  static constexpr bool kAlwaysLoops = true;
+  static constexpr uint32_t kWorkers = General::kWorkers;
 
   static ALLFOLD_DEVICE void Run(const Args& args, Shared& shared) {
-    Lane lane(args, shared, Case::World(args));
-    const uint32_t shards = RelayShards(lane.world());
+    Lane lane(args, shared, args.world);
+    const uint32_t shards = RelayShards(args.world);
     ForEachStage(args, lane, shards == 1 ? 2 : 3, [&](uint32_t stage, uint32_t round) {
       const RelayAllReduce chunk(args, lane, round, shards);
-      if (stage == 1) {
-        chunk.Reduce();
-      } else if (shards == 1) {
-        chunk.WriteWhole();
-      } else {
-        stage == 0 ? chunk.WriteShards() : chunk.ReadResults();
-      }
+      ForEachBatch<General>(args.cut.piece, [&](uint32_t index) {
+        if (stage == 0) chunk.Write(index);
+        if (stage == 1) chunk.Reduce(index);
+        if (stage == 2) chunk.ReadResults(index);
+        return true;
+      });
     });
-    lane.Leave([&] { PoisonTiles<Case::kWhole>(args, shards); });
+    lane.Leave([&] { PoisonTiles<false>(args, shards); });
   }
 
  private:
-  using Buffer = Span<Case::kWhole>;
-  static constexpr int kSlots = Case::kSlots;
-  static constexpr int kBatch = Case::kBatch;
-
   ALLFOLD_DEVICE RelayAllReduce(const Args& args, const Lane& lane, uint32_t round, uint32_t shards)
       : args_(args),
         lane_(lane),
         whole_(shards == 1),
         tile_(args, round, shards),
-        slots_(args, lane, round),
-        input_(Buffer(args.input, args.bytes).From(tile_.first)),
-        output_(Buffer(args.output, args.bytes).From(tile_.first)) {}
+        slots_(args, lane, round) {}
 
-  ALLFOLD_DEVICE void WriteWhole() const {
-    ForEachBatch<Case>(tile_.vectors, [&](uint32_t index) {
-      Vec values[kBatch];
-      ForBatch<Case>(index, tile_.vectors, [&](int k, uint32_t i) { values[k] = input_.Get(i); });
-      ForBatch<Case>(index, tile_.vectors,
-                     [&](int k, uint32_t i) { slots_.Write(0, i, values[k]); });
-      return true;
-    });
+  ALLFOLD_DEVICE Span<false> input() const {
+    return Span<false>(args_.input, args_.bytes).From(tile_.first);
+  }
+  ALLFOLD_DEVICE Span<false> output() const {
+    return Span<false>(args_.output, args_.bytes).From(tile_.first);
   }
 
-  ALLFOLD_DEVICE void WriteShards() const {
-    CopyShards([&](int, uint32_t, uint32_t at) { return input_.Get(at); },
-               [&](int distance, uint32_t i, uint32_t, Vec v) { slots_.Write(distance, i, v); });
+  ALLFOLD_DEVICE void Write(uint32_t index) const {
+    if (!whole_) {
+      CopyShards(
+          index, [&](int, uint32_t at) { return input().Get(at); },
+          [&](int distance, uint32_t, Vec value) { slots_.Write(distance, index, value); });
+    } else if (index < tile_.vectors) {
+      slots_.Write(0, index, input().Get(index));
+    }
   }
 
-  ALLFOLD_DEVICE void Reduce() const {
-    const int shard = whole_ ? 0 : args_.rank;
-    const uint32_t start = shard * args_.cut.piece;
-    const uint32_t vectors = tile_.VectorsOfShard(args_.cut, shard);
-    ForEachBatch<Case>(vectors, [&](uint32_t index) {
-      Vec values[kBatch][kSlots] = {};
-      ForBatch<Case>(index, vectors, [&](int k, uint32_t i) {
-        ALLFOLD_UNROLL
-        for (int rank = 0; rank < kSlots; ++rank) {
-          if (rank >= lane_.world()) break;
-          values[k][rank] =
-              rank == args_.rank ? input_.Get(start + i) : slots_.Read(rank, whole_, i);
-        }
-      });
-      ForBatch<Case>(index, vectors, [&](int k, uint32_t i) {
-        const Vec result = Case::Reduce(values[k], args_);
-        if (!whole_) slots_.Write(0, i, result);
-        output_.Set(start + i, result);
-      });
-      return true;
-    });
+  ALLFOLD_DEVICE void Reduce(uint32_t index) const {
+    const uint32_t at = (whole_ ? 0 : args_.rank * args_.cut.piece) + index;
+    if (at >= tile_.vectors) return;
+    Vec values[kMaxRanks] = {};
+    ALLFOLD_UNROLL
+    for (int rank = 0; rank < kMaxRanks; ++rank) {
+      if (rank >= args_.world) break;
+      values[rank] = rank == args_.rank ? input().Get(at) : slots_.Read(rank, whole_, index);
+    }
+    const Vec result = General::Reduce(values, args_);
+    if (!whole_) slots_.Write(0, index, result);
+    output().Set(at, result);
   }
 
-  ALLFOLD_DEVICE void ReadResults() const {
-    CopyShards([&](int distance, uint32_t i,
-                   uint32_t) { return slots_.Read(lane_.RankAt(distance), true, i); },
-               [&](int, uint32_t, uint32_t at, Vec value) { output_.Set(at, value); });
+  ALLFOLD_DEVICE void ReadResults(uint32_t index) const {
+    CopyShards(
+        index,
+        [&](int distance, uint32_t) { return slots_.Read(lane_.RankAt(distance), true, index); },
+        [&](int, uint32_t at, Vec value) { output().Set(at, value); });
   }
 
-  // The functions get the peer's distance, the index in its shard and the index in the tile.
+  // One vector of each peer's shard. The functions get its distance, and the index in the tile.
   template <typename Get, typename Set>
-  ALLFOLD_DEVICE void CopyShards(Get get, Set set) const {
-    ForEachBatch<Case>(args_.cut.piece, [&](uint32_t index) {
-      Vec values[kBatch][kSlots];
-      ForPeersShards<Case>(args_, lane_, tile_, index,
-                           [&](int k, int distance, uint32_t i, uint32_t at) {
-                             values[k][distance] = get(distance, i, at);
-                           });
-      ForPeersShards<Case>(args_, lane_, tile_, index,
-                           [&](int k, int distance, uint32_t i, uint32_t at) {
-                             set(distance, i, at, values[k][distance]);
-                           });
-      return true;
-    });
+  ALLFOLD_DEVICE void CopyShards(uint32_t index, Get get, Set set) const {
+    Vec values[kMaxRanks];
+    ForPeersShards<General>(
+        args_, lane_, tile_, index,
+        [&](int, int distance, uint32_t, uint32_t at) { values[distance] = get(distance, at); });
+    ForPeersShards<General>(
+        args_, lane_, tile_, index,
+        [&](int, int distance, uint32_t, uint32_t at) { set(distance, at, values[distance]); });
   }
 
   const Args& args_;
@@ -193,8 +174,6 @@ class RelayAllReduce {
   bool whole_;
   Tile tile_;
   RelaySlots slots_;
-  Buffer input_;
-  Buffer output_;
 };
 
 // The collectives of exchange.h. The senders write their parts, and the receivers read them.

@@ -297,6 +297,7 @@ uint32_t FetchAdd(uint32_t* address, uint32_t value) {
 }
 void Add(uint32_t* address, uint32_t value) { FetchAdd(address, value); }
 void Add(uint64_t* address, uint64_t value) { std::atomic_ref(*address).fetch_add(value); }
+void AddForPeers(uint32_t* address, uint32_t value) { Add(address, value); }
 uint32_t FetchOr(uint32_t* address, uint32_t value) {
   return std::atomic_ref(*address).fetch_or(value);
 }

@@ -38,7 +38,7 @@ SimulatedKernel Find(const Variant& variant) {
     case Kernel::kCopy:
       return Entry<Copy>::Address();
     case Kernel::kRelayAllReduce:
-      return SelectAllReduce<Entry, RelayAllReduce>(variant);
+      return Entry<RelayAllReduce>::Address();
     case Kernel::kRelayReduceScatter:
       return Entry<RelayExchange<true>>::Address();
     case Kernel::kRelayCopy:
