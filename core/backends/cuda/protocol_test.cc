@@ -340,6 +340,16 @@ TEST_P(EveryWorld, RelayedAllReduces) {
   roomy.RunAndCheck();
 }
 
+// The root reads nothing, so it is soon writing the next call's data while its peers read this
+// one's.
+TEST(Protocol, ARelayedCallLeavesTheLastOnesDataAlone) {
+  Ranks ranks({.world = 4, .lane_bytes = 1 << 20, .seed = 18, .ranks_per_host_link = 32});
+  for (int call = 0; call < 150; ++call) {
+    ranks.Add({.collective = Collective::kBroadcast, .count = 8192}, {});
+  }
+  ranks.RunAndCheck();
+}
+
 TEST(Protocol, ARelayedCallFailsAsAnyOther) {
   for (const Collective collective :
        {Collective::kAllReduce, Collective::kReduceScatter, Collective::kAllGather}) {
