@@ -788,10 +788,11 @@ allfold_error *allfold_comm_end_capture_scope(allfold_comm *comm);
 void allfold_comm_cancel_capture_scope(allfold_comm *comm);
 
 /**
- * Registers `size` bytes at `data`, so that large calls on them need no staging copy. Each rank
- * passes its own buffer, and keeps it allocated until it is unregistered. The whole CUDA allocation
- * around `data` is shared, or each one that cuMemMap put there, and memory that cannot be shared stays staged. After a failure, a peer
- * may write to registered memory until its own kernel has returned. Collective; blocks.
+ * Registers `size` bytes at `data`, so that large all-reduces on them need no staging copy. Each rank
+ * passes its own buffer, and keeps it allocated until it is unregistered; only memory from cuMemMap
+ * may be unmapped or remapped meanwhile. Whole CUDA allocations are shared, and memory that cannot be
+ * shared stays staged. After a failure, a peer may write to registered memory until its own kernel
+ * has returned. Collective; blocks.
  */
 allfold_error *allfold_comm_register_buffer(allfold_comm *comm, const void *data, size_t size);
 
@@ -838,14 +839,14 @@ allfold_error *allfold_buffer_new(int32_t device, size_t size, allfold_buffer **
 
 /**
  * Allocates `size` bytes, not initialised, on the device of `comm`, which its other ranks map. Large
- * calls need no staging copy where every rank's buffers lie in such memory. On a route that cannot
- * use that, it is an ordinary buffer. Sizes may differ between ranks. If any rank lacks the memory,
- * all get that error and `comm` stays usable.
+ * all-reduces, and on the CPU most other collectives, need no staging copy where every rank's buffers
+ * lie in such memory. On a route that cannot use that, it is an ordinary buffer. Sizes may differ
+ * between ranks. If any rank is refused the memory, all get that error and `comm` stays usable.
  *
  * The buffer stays shared across a restart, and may outlive `comm`. Each rank frees its own whenever
- * its calls on it have finished. A GPU gets the memory back when `comm` next allocates, registers,
- * shuts down or is freed. After a failure, a peer's kernel may write to it until that kernel has
- * returned. A forked child may only free it. Collective; blocks.
+ * its calls on it have finished. A GPU gets the memory back when `comm` next allocates or registers
+ * with no call in flight, shuts down or is freed. After a failure, a peer's kernel may write to it
+ * until that kernel has returned. A forked child may only free it. Collective; blocks.
  */
 allfold_error *allfold_buffer_new_symmetric(allfold_comm *comm, size_t size,
                                             allfold_buffer **buffer);

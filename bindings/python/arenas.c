@@ -8,17 +8,19 @@ typedef struct Segment {
   struct Segment* next;
   size_t begin;
   size_t end;
+  uint64_t returned;  // When PyTorch gave it back, by `returns`, or 0. Kernels may still use it.
 } Segment;
 
 typedef struct Arena {
   allfold_buffer* buffer;  // NULL while the arena is free.
   int32_t device;
   bool open;
-  Segment* segments;  // Those in use, in ascending order.
+  Segment* segments;  // Those that are taken, in ascending order.
 } Arena;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static Arena arenas[kArenaCount];
+static uint64_t returns;
 
 // NULL makes PyTorch empty its cache, try again, and then raise its own error.
 static void* Take(Arena* arena, size_t size, int device) {
@@ -42,40 +44,60 @@ static void* Take(Arena* arena, size_t size, int device) {
   return data;
 }
 
+// Under the mutex. Frees the segments that were returned up to that time.
+static void DropSegments(Arena* arena, uint64_t until) {
+  for (Segment** link = &arena->segments; *link != NULL;) {
+    Segment* segment = *link;
+    if (segment->returned != 0 && segment->returned <= until) {
+      *link = segment->next;
+      free(segment);
+    } else {
+      link = &segment->next;
+    }
+  }
+}
+
 // Under the mutex. The caller frees the result after it, as that waits for the device.
 static allfold_buffer* TakeBufferIfDone(Arena* arena) {
-  if (arena->open || arena->segments != NULL) return NULL;
+  if (arena->open) return NULL;
+  DropSegments(arena, UINT64_MAX);
+  if (arena->segments != NULL) return NULL;
   allfold_buffer* buffer = arena->buffer;
   arena->buffer = NULL;
   return buffer;
 }
 
-// PyTorch gives back memory that kernels may still use, since cudaFree would wait for them.
-static void WaitForDevice(int32_t device) {
+// Freeing a buffer does that. False if there is no memory for one.
+static bool WaitForDevice(int32_t device) {
   allfold_buffer* buffer = NULL;
   allfold_error_free(allfold_buffer_new(device, 1, &buffer));
+  const bool made = buffer != NULL;
   allfold_buffer_free(buffer);
+  return made;
 }
 
+// PyTorch gives back memory that kernels may still use, since cudaFree would wait for them.
 static void GiveBack(void* data, size_t size, int device, void* stream) {
   (void)size;
   (void)stream;
-  WaitForDevice(device);
-  allfold_buffer* done = NULL;
+  Arena* owner = NULL;
   pthread_mutex_lock(&mutex);
+  const uint64_t now = ++returns;
   for (Arena* arena = arenas; arena != arenas + kArenaCount; ++arena) {
     const size_t offset = (uintptr_t)data - (uintptr_t)allfold_buffer_get_data(arena->buffer);
-    Segment** link = &arena->segments;
-    while (*link != NULL && (*link)->begin != offset) link = &(*link)->next;
-    Segment* segment = *link;
-    if (segment == NULL) continue;
-    *link = segment->next;
-    free(segment);
-    done = TakeBufferIfDone(arena);
-    break;
+    for (Segment* segment = arena->segments; segment != NULL; segment = segment->next) {
+      if (segment->begin != offset) continue;
+      segment->returned = now;
+      owner = arena;
+    }
   }
+  allfold_buffer* done = owner != NULL ? TakeBufferIfDone(owner) : NULL;
   pthread_mutex_unlock(&mutex);
   allfold_buffer_free(done);
+  if (owner == NULL || !WaitForDevice(device)) return;
+  pthread_mutex_lock(&mutex);
+  DropSegments(owner, now);
+  pthread_mutex_unlock(&mutex);
 }
 
 // Applies M to the two octal digits of each arena's number.

@@ -78,6 +78,9 @@ class Chunked {
     const uint64_t input_key = LoadAcquire(&input.key);
     const uint64_t output_key = LoadAcquire(&output.key);
     if (input_key != args.input_region.key || output_key != args.output_region.key) return {};
+    // This rank's own address in the table may be a second mapping, which the kernels before and
+    // after this one would not be coherent with.
+    if (ThreadIndex() == 0) return {BitCast<uint64_t>(args.input), BitCast<uint64_t>(args.output)};
     return {input.addresses[rank] + args.input_region.offset,
             output.addresses[rank] + args.output_region.offset};
   }

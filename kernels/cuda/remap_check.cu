@@ -42,12 +42,8 @@ __device__ bool HoldsOtherBytes(const RemapCheck::Range& range, uint64_t alias) 
   return difference != 0;
 }
 
-// Orders this thread's accesses through different addresses of the same memory.
-__device__ void FenceAliases() {
-  __threadfence();
-  asm volatile("fence.proxy.alias;" ::: "memory");
-}
-
+// A proxy fence would make sure that the mark is seen, but takes microseconds. Without one the
+// worst that can happen is a staged call.
 __device__ bool IsOtherMemory(const RemapCheck::Range& range, uint64_t alias, uint64_t stride) {
   const uint64_t end = range.address + range.bytes;
   bool other = false;
@@ -57,12 +53,11 @@ __device__ bool IsOtherMemory(const RemapCheck::Range& range, uint64_t alias, ui
     volatile uint8_t& own = *BitCast<uint8_t*>(range.address + offset);
     const volatile uint8_t& seen = *BitCast<uint8_t*>(alias + offset);
     const uint8_t value = own;
-    const uint8_t flipped = ~value;
-    other |= seen != value;
-    own = flipped;
-    FenceAliases();
-    other |= seen != flipped;
-    FenceAliases();
+    const uint8_t mark = ~seen;
+    own = mark;
+    __threadfence();
+    other |= seen != mark;
+    __threadfence();
     own = value;  // In place, the output is the input.
   }
   return other;

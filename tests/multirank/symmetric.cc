@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <deque>
@@ -181,6 +182,18 @@ SCENARIO(Symmetric, ALackOfMemoryIsEveryRanksErrorAndNoFailure, .cpu = "t3", .cu
   const Symmetric buffer(comm);
   Batch batch(comm, {kDirect}, buffer.memory());
   MustGoDirect(1, comm, batch);
+}
+
+SCENARIO(Symmetric, AllocatingDoesNotWaitForAMessageThatIsSentLater, .cuda = "p2") {
+  Comm comm = rank.Join();
+  Symmetric(comm).Free();
+  const std::array<Letter, 1> letters = {{{.from = 1, .to = 0, .count = 100}}};
+  Batch batch(comm, {{.collective = kMessages, .letters = letters}});
+  batch.Load();
+  if (rank.index() == 0) Must(batch.Issue());
+  const auto buffer = client::Make<client::Buffer>(allfold_buffer_new_symmetric, comm.get(), 0);
+  if (rank.index() == 1) Must(batch.Issue());
+  Must(batch.Finish());
 }
 
 SCENARIO(Leaks, FreedSymmetricBuffersGoBack, .cpu = "p2", .cuda = "p2") {

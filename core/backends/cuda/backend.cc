@@ -40,7 +40,7 @@ class CudaBackend final : public Backend {
         resources_(MakeResources(context.settings.device)),
         status_(resources_->state->host->status),
         referee_(status_, context.settings.timeout),
-        registry_(context, *resources_, [this] { Drain(); }),
+        registry_(context, *resources_, [this](auto patience) { return Drain(patience); }),
         abort_kernels_(context.health,
                        [this](const Error&) { std::atomic_ref(status_.abort).store(1); }) {}
 
@@ -184,7 +184,8 @@ class CudaBackend final : public Backend {
 
   // Waits until the eager calls have finished and no replay is seen to be running. Throws the
   // communicator's failure, and fails it if the kernels are held up for longer than the timeout.
-  void Drain() {
+  // With `patience`, it returns false after that long.
+  bool Drain(std::optional<std::chrono::milliseconds> patience = std::nullopt) {
     constexpr std::chrono::microseconds kPause(100);
     constexpr std::chrono::seconds kGrace(1);  // A waiting kernel can name the rank at fault.
     const Settings& settings = context_.settings;
@@ -195,10 +196,11 @@ class CudaBackend final : public Backend {
       context_.health.Check();
       // Every call uses a first lane, whose `left` moves on between the kernels of a replay.
       const uint32_t left = progress.lanes[0].left + progress.lanes[gpu::kMaxLanes].left;
-      const bool idle = resources_->IsIdle(progress) && progress.remap_checks == 0;
-      if (idle && idle_at == left) return;
+      const bool idle = resources_->IsIdle(progress);
+      if (idle && idle_at == left) return true;
       idle_at = idle ? std::optional(left) : std::nullopt;
       if (idle) continue;
+      if (patience && stopwatch.Elapsed() > *patience) return false;
       if (settings.interrupted && settings.interrupted()) {
         context_.health.Fail(InterruptedError(rank()));
       } else if (stopwatch.Elapsed() - kGrace > settings.timeout) {

@@ -28,6 +28,14 @@ std::vector<T> FromBytes(const std::string& bytes) {
   return values;
 }
 
+// The check for remapping takes about as long as staging this much, over all ranks.
+constexpr uint64_t kMinCheckedBytes = uint64_t{8} << 20;
+
+bool HasIpcHandle(const void* data) {
+  const auto allocation = device::FindAllocation(data);
+  return allocation && allocation->legacy_ipc;
+}
+
 // Leaves out of the input what lies in the mappings that the output's probes vouch for.
 void SkipProbedPages(const Pages& pages, gpu::RemapCheck& check) {
   const uint64_t begin = pages.MappingAt(check.probed.address).base;
@@ -45,7 +53,7 @@ void SkipProbedPages(const Pages& pages, gpu::RemapCheck& check) {
 
 }  // namespace
 
-Registry::Registry(const BackendContext& context, Resources& resources, std::function<void()> drain)
+Registry::Registry(const BackendContext& context, Resources& resources, Drain drain)
     : context_(context), resources_(resources), drain_(std::move(drain)) {
   const int size = context.settings.testing.max_regions.value_or(gpu::kMaxRegions);
   for (int index = std::min(size, gpu::kMaxRegions); index-- > 0;) free_indices_.push_back(index);
@@ -55,9 +63,12 @@ std::optional<gpu::RemapCheck> Registry::Locate(const void* input, const void* o
                                                 uint64_t bytes, bool captured, gpu::Args& args) {
   const bool record = captured && in_scope_;
   if (!record && entries_.empty()) return std::nullopt;
+  const bool takes_pages = !captured || bytes * args.world >= kMinCheckedBytes ||
+                           context_.settings.algorithm == Algorithm::kChunked;
   const auto locate = [&](const void* data, gpu::RegionRef& region) -> const Entry* {
-    Entry* const entry = record ? FindOrAdd(data, bytes) : Find(data, bytes, false);
-    if (entry == nullptr) return nullptr;
+    const bool adds = record && (takes_pages || HasIpcHandle(data));
+    Entry* const entry = adds ? FindOrAdd(data, bytes) : Find(data, bytes, /*to_keep=*/false);
+    if (entry == nullptr || (entry->MayBeRemapped() && !takes_pages)) return nullptr;
     entry->in_open_scope |= record;
     region = {entry->key, reinterpret_cast<uintptr_t>(data) - entry->base, entry->index};
     return entry;
@@ -69,7 +80,7 @@ std::optional<gpu::RemapCheck> Registry::Locate(const void* input, const void* o
 
   const auto range = [&](const Entry& entry, const gpu::RegionRef& region) {
     return gpu::RemapCheck::Range{region, entry.base + region.offset,
-                                  entry.pages && !entry.symmetric ? bytes : 0};
+                                  entry.MayBeRemapped() ? bytes : 0};
   };
   gpu::RemapCheck check = {range(*from, args.input_region), range(*to, args.output_region), 0};
   // Such a call is staged anyway.
@@ -187,7 +198,10 @@ void Registry::Unregister(const void* data) {
 void Registry::Reclaim() {
   constexpr const char* kTopic = "releasing freed buffers";
   const uint8_t stale = std::ranges::any_of(entries_ | std::views::values, &Entry::IsStale) ? 1 : 0;
-  if (std::ranges::max(context_.channel.AllGatherValue(kTopic, stale)) != 0) Withdraw(kTopic);
+  if (std::ranges::max(context_.channel.AllGatherValue(kTopic, stale)) == 0) return;
+  // A kernel may be waiting for a call that a peer makes only after this step.
+  const uint8_t idle = drain_(std::chrono::milliseconds(250)) ? 1 : 0;
+  if (std::ranges::min(context_.channel.AllGatherValue(kTopic, idle)) != 0) Withdraw(kTopic);
 }
 
 std::shared_ptr<void> Registry::Allocate(size_t size) {
@@ -219,7 +233,10 @@ bool Registry::Share(const char* topic) {
   std::vector<const Pages::Mapping*> mappings;
   for (const auto& [key, entry] : entries_) {
     // It may have been freed since it was recorded.
-    if (entry.offered || entry.IsStale()) continue;
+    if (entry.IsStale()) continue;
+    // A replay may have cleared the key while other pages stood in for these.
+    if (entry.published && entry.MayBeRemapped()) WriteKey(entry.index, key);
+    if (entry.offered) continue;
     Offer offer = {key, entry.base, 0, 0, {}};
     if (entry.pages) {
       offer.bytes = entry.pages->end() - entry.base;
@@ -266,12 +283,13 @@ bool Registry::Share(const char* topic) {
     }
     WriteRegion(entry.index, region, sizeof(region));  // The addresses are there before the key.
     WriteKey(entry.index, offers[i].key);
+    entry.published = true;
   }
   return true;
 }
 
 void Registry::Withdraw(const char* topic) {
-  drain_();
+  drain_(std::nullopt);
   std::vector<uint64_t> keys;
   for (const auto& [key, entry] : entries_) {
     const bool held = entry.in_open_scope || entry.in_ended_scope || entry.registrations != 0;
@@ -281,7 +299,7 @@ void Registry::Withdraw(const char* topic) {
     keys.push_back(key);
   }
   for (const uint64_t key : keys) entries_.erase(key);
-  drain_();  // A replay may have read an entry just before it was cleared.
+  drain_(std::nullopt);  // A replay may have read an entry just before it was cleared.
 
   bootstrap::Channel& channel = context_.channel;
   const std::vector<std::string> withdrawn = channel.AllGather(topic, AsBytes(keys));

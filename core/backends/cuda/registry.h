@@ -12,6 +12,7 @@
 #ifndef ALLFOLD_CORE_BACKENDS_CUDA_REGISTRY_H_
 #define ALLFOLD_CORE_BACKENDS_CUDA_REGISTRY_H_
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -30,8 +31,10 @@ namespace allfold::cuda {
 
 class Registry final : public Registrar, public Allocator {
  public:
-  // `drain` waits for this rank's kernels.
-  Registry(const BackendContext& context, Resources& resources, std::function<void()> drain);
+  // Waits for this rank's kernels, or for at most so long, and says whether they have finished.
+  using Drain = std::function<bool(std::optional<std::chrono::milliseconds>)>;
+
+  Registry(const BackendContext& context, Resources& resources, Drain drain);
 
   // Sets the regions of `args`, for a call whose peers would touch `bytes` of each buffer. Records
   // them if the call is being captured in a scope. What it returns must run before the call.
@@ -61,11 +64,13 @@ class Registry final : public Registrar, public Allocator {
     uintptr_t base = 0;
     std::optional<Pages> pages{};
     bool symmetric = false;
-    bool offered = false;  // Peers may have it mapped.
+    bool offered = false;    // Peers may have it mapped.
+    bool published = false;  // All have, and the device's table has their addresses.
     bool in_open_scope = false;
     bool in_ended_scope = false;
     int registrations = 0;
 
+    bool MayBeRemapped() const { return pages && !symmetric; }
     bool IsStale() const { return pages && !pages->Back(base, pages->end() - base); }
   };
 
@@ -89,7 +94,7 @@ class Registry final : public Registrar, public Allocator {
 
   BackendContext context_;
   Resources& resources_;
-  std::function<void()> drain_;
+  Drain drain_;
   bool in_scope_ = false;
   std::map<uint64_t, Entry> entries_;  // By key.
   std::vector<uint32_t> free_indices_;

@@ -109,7 +109,7 @@ const gpu::PipeControl& Resources::SnapshotOfPipes() const {
 }
 
 bool Resources::IsIdle(const gpu::Progress& progress) const {
-  return progress.eager_blocks == eager_blocks &&
+  return progress.eager_blocks == eager_blocks && progress.remap_checks == 0 &&
          std::ranges::all_of(progress.lanes, [](const gpu::LaneState& lane) {
            const bool closed = (lane.ticket & gpu::kTicketClosed) != 0;
            return lane.left == (closed ? lane.closed_at : lane.ticket);

@@ -52,7 +52,6 @@ void Buffers::Reclaim() {
 
 std::shared_ptr<void> Buffers::Allocate(size_t size) {
   const std::string doing = "allocating " + std::to_string(size) + " bytes";
-  // The kernel would try, and fill the machine's memory before it gave up.
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   if (size / page >= static_cast<size_t>(sysconf(_SC_PHYS_PAGES))) throw SystemError(doing, ENOMEM);
   const auto memory = std::make_shared<Memory>();

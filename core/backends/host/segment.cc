@@ -4,7 +4,9 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <fstream>
 #include <optional>
 #include <random>
 #include <string>
@@ -60,16 +62,35 @@ class TemporaryName {
   std::string name_;
 };
 
+// What the machine could still give without swapping, or nothing if it does not say.
+std::optional<size_t> AvailableBytes() {
+  std::ifstream file("/proc/meminfo");
+  for (std::string word; file >> word;) {
+    if (size_t kibibytes = 0; word == "MemAvailable:" && file >> kibibytes) return kibibytes << 10;
+  }
+  return std::nullopt;
+}
+
 // Returns an error number.
 int Allocate(int file, size_t begin, size_t end) {
+  // A signal undoes the whole of one step, so a profiler's would never let a long one finish.
+  constexpr size_t kStep = size_t{1} << 20;
+  // The kernel kills rather than refuses, and the other ranks are taking memory meanwhile.
+  constexpr size_t kBetweenLooks = 64 * kStep;
   // Growing a file past this limit would raise SIGXFSZ.
   rlimit limit{};
   if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < end) return EFBIG;
-  int result = EINTR;
-  for (int attempt = 0; attempt < 1000 && result == EINTR; ++attempt) {
-    result = posix_fallocate(file, static_cast<off_t>(begin), static_cast<off_t>(end - begin));
+  for (size_t at = begin; at < end; at += kStep) {
+    const bool looks = end - begin >= kBetweenLooks && (at - begin) % kBetweenLooks == 0;
+    if (looks && AvailableBytes().value_or(SIZE_MAX) < end - at) return ENOMEM;
+    int result = EINTR;
+    for (int attempt = 0; attempt < 1000 && result == EINTR; ++attempt) {
+      result = posix_fallocate(file, static_cast<off_t>(at),
+                               static_cast<off_t>(std::min(kStep, end - at)));
+    }
+    if (result != 0) return result;
   }
-  return result;
+  return 0;
 }
 
 // Returns an error number.
