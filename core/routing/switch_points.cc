@@ -24,9 +24,9 @@ constexpr std::array<SwitchPoints, 3> kSharedGpu = {{
 }};
 // One-shot saves a round, but with W ranks each adds W times as much as in two-shot.
 constexpr std::array<SwitchPoints, 3> kCpu = {{
-    {8 * kKiB, UINT64_MAX, UINT64_MAX},
-    {4 * kKiB, UINT64_MAX, UINT64_MAX},
-    {2 * kKiB, UINT64_MAX, UINT64_MAX},
+    {16 * kKiB, UINT64_MAX, UINT64_MAX},
+    {1 * kKiB, UINT64_MAX, UINT64_MAX},
+    {512, UINT64_MAX, UINT64_MAX},
 }};
 
 // In microseconds. Through host memory a trip is a write and then a read, and a relay's barrier

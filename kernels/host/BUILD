@@ -14,7 +14,10 @@ allfold_cc_library(
         "vector_reduce.h",
         "vector_rms_norm.h",
     ],
-    hdrs = ["kernels.h"],
+    hdrs = [
+        "kernels.h",
+        "prefetch.h",
+    ],
     visibility = ["//core:__subpackages__"],
     deps = ["//kernels:types"],
 )

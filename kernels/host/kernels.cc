@@ -43,9 +43,12 @@ void ReduceTail(const Loops& loops, DType dtype, ReduceOp op, const Reduction& w
     sources[source] = blocks[source].data();
   }
   std::byte* const result = blocks[0].data();
-  loops.reduce(dtype, op, {sources.data(), whole.source_count, kBlockBytes, result, nullptr});
+  loops.reduce(dtype, op,
+               {sources.data(), whole.source_count, kBlockBytes, result, nullptr, 0, kBlockBytes});
   std::memcpy(whole.output + whole.bytes, result, bytes);
-  if (whole.copy != nullptr) std::memcpy(whole.copy + whole.bytes, result, bytes);
+  for (std::byte* const copy : std::span(whole.copies, whole.copy_count)) {
+    std::memcpy(copy + whole.bytes, result, bytes);
+  }
 }
 
 void ReduceTail(const Loops& loops, DType dtype, ReduceOp op, const Reduction& whole,
@@ -132,17 +135,21 @@ const char* NameOf(Isa isa) {
 }
 
 void Reduce(Isa isa, DType dtype, ReduceOp op, std::span<const std::byte* const> sources,
-            size_t bytes, std::byte* output, std::byte* copy) {
+            size_t bytes, std::byte* output, std::span<std::byte* const> copies) {
   if (bytes == 0) return;
   const DefaultFloatMode mode;
   const Loops& loops = LoopsFor(isa);
   const size_t tail = bytes % kBlockBytes;
-  const Reduction whole = {sources.data(), sources.size(), bytes - tail, output, copy};
+  // About as many lines are asked for as a core can have on their way.
+  const size_t lead = kBlockBytes * (sources.size() <= 2 ? 16 : (sources.size() <= 4 ? 4 : 2));
+  const Reduction whole = {sources.data(), sources.size(), bytes - tail, output,
+                           copies.data(),  copies.size(),  lead};
+  for (size_t at = 0; at < std::min(lead, whole.bytes); at += kBlockBytes) Prefetch(whole, at);
   loops.reduce(dtype, op, whole);
   if (tail != 0) ReduceTail(loops, dtype, op, whole, tail);
   if (op == ReduceOp::kAvg) {
     DivideIntegers(dtype, sources.size(), bytes, output);
-    if (copy != nullptr) std::memcpy(copy, output, bytes);
+    for (std::byte* const copy : copies) std::memcpy(copy, output, bytes);
   }
 }
 

@@ -20,10 +20,10 @@ bool IsSupported(Isa isa);
 Isa BestIsa();
 const char* NameOf(Isa isa);
 
-// Folds `bytes` of each source, in order, into `output` and, unless it is null, into `copy`.
-// Either may equal a source.
+// Folds `bytes` of each source, in order, into `output` and into each of `copies`. Any of those
+// may equal a source. The copies, or with none the sources, may be in other cores' caches.
 void Reduce(Isa isa, DType dtype, ReduceOp op, std::span<const std::byte* const> sources,
-            size_t bytes, std::byte* output, std::byte* copy = nullptr);
+            size_t bytes, std::byte* output, std::span<std::byte* const> copies = {});
 
 // The steps of kernels/norm.h that follow the sum over ranks.
 struct RmsNormRows {

@@ -101,21 +101,22 @@ class KernelsTest : public testing::TestWithParam<Isa> {
     arrays.reserve(inputs.size());
     sources.reserve(inputs.size());
     for (const Bytes& input : inputs) sources.push_back(arrays.emplace_back(input, type).data());
-    const auto reduce = [&](std::byte* output, std::byte* copy) {
+    const auto reduce = [&](std::byte* output, const std::vector<std::byte*>& copies) {
       Reduce(GetParam(), static_cast<DType>(type), static_cast<ReduceOp>(op), sources, bytes,
-             output, copy);
+             output, copies);
     };
 
     Guarded output(Bytes(bytes, kPoison), type);
     Guarded copy = output;
-    reduce(output.data(), nullptr);
+    reduce(output.data(), {});
     {
       const HostileMode mode;
-      reduce(arrays.back().data(), copy.data());
+      reduce(copy.data(), {arrays.front().data(), arrays.back().data()});
     }
     EXPECT_EQ(output.DifferenceFrom(expected), "");
     EXPECT_EQ(arrays.back().DifferenceFrom(expected), "") << "in place, in a hostile mode";
-    EXPECT_EQ(copy.DifferenceFrom(expected), "") << "the copy";
+    EXPECT_EQ(arrays.front().DifferenceFrom(expected), "") << "the other copy";
+    EXPECT_EQ(copy.DifferenceFrom(expected), "") << "beside the copies";
   }
 
   void CheckRmsNorm(Type type, size_t width, Flavour flavour, bool in_place, uint64_t form = 0) {

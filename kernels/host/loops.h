@@ -13,6 +13,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "kernels/host/prefetch.h"
 #include "kernels/norm.h"
 #include "kernels/types.h"
 
@@ -32,8 +33,23 @@ struct Reduction {
   size_t source_count;
   size_t bytes;  // A multiple of kBlockBytes.
   std::byte* output;
-  std::byte* copy;  // May be null.
+  std::byte* const* copies;
+  size_t copy_count;
+  size_t lead;  // How far ahead the loop prefetches. The caller has done so for the start.
 };
+
+// Asks for one block. A line from another core takes longer than the processor looks ahead.
+inline void Prefetch(const Reduction& reduction, size_t at) {
+  for (size_t copy = 0; copy < reduction.copy_count; ++copy) {
+    PrefetchForWriting(reduction.copies[copy] + at);
+    PrefetchForWriting(reduction.copies[copy] + at + kCacheLineBytes);
+  }
+  if (reduction.copy_count != 0) return;
+  for (size_t source = 0; source < reduction.source_count; ++source) {
+    __builtin_prefetch(reduction.sources[source] + at);
+    __builtin_prefetch(reduction.sources[source] + at + kCacheLineBytes);
+  }
+}
 
 struct Row {
   const std::byte* values;

@@ -76,8 +76,10 @@ class VectorReduce {
   template <typename Format, ReduceOp kOp>
   [[gnu::noinline, gnu::flatten]] static void Loop(const Reduction& reduction) {
     constexpr size_t kBytes = Target::kBytes;
-    const auto [sources, source_count, bytes, output, copy] = reduction;
+    const Reduction job = reduction;  // Stores of bytes could change the original.
+    const auto [sources, source_count, bytes, output, copies, copy_count, lead] = job;
     for (size_t at = 0; at < bytes; at += 2 * kBytes) {
+      if (at % kBlockBytes == 0 && at + lead < bytes) Prefetch(job, at + lead);
       auto low = Format::Decode(L::Load(sources[0] + at));
       auto high = Format::Decode(L::Load(sources[0] + at + kBytes));
       for (size_t source = 1; source < source_count; ++source) {
@@ -92,9 +94,10 @@ class VectorReduce {
       const Words high_words = Format::Encode(high);
       L::Store(low_words, output + at);
       L::Store(high_words, output + at + kBytes);
-      if (copy != nullptr) {
-        L::Store(low_words, copy + at);
-        L::Store(high_words, copy + at + kBytes);
+      for (size_t copy = 0; copy < copy_count; ++copy) {
+        std::byte* const place = copies[copy] + at;
+        L::Store(low_words, place);
+        L::Store(high_words, place + kBytes);
       }
     }
   }

@@ -37,8 +37,8 @@ struct Parts {
   Parts(const Exchange& exchange, size_t total_bytes, size_t part_bytes)
       : total(total_bytes),
         part(part_bytes),
-        piece(std::min(RoundUpToLine(part),
-                       exchange.capacity() / exchange.size() / kLineBytes * kLineBytes)) {}
+        stride(exchange.capacity() / exchange.size() / kLineBytes * kLineBytes),
+        piece(std::min(RoundUpToLine(part), stride)) {}
 
   size_t Start(int rank, size_t offset) const { return std::min(rank * part + offset, total); }
   size_t Bytes(int rank, size_t offset) const {
@@ -47,7 +47,10 @@ struct Parts {
 
   size_t total;
   size_t part;
-  size_t piece;  // A slot has room for one piece for each rank.
+  // A slot has a place for each rank. They are far apart, or a core that reads ahead would take
+  // lines from the next one's rank.
+  size_t stride;
+  size_t piece;
 };
 
 class Runner {
@@ -194,16 +197,16 @@ class Runner {
   // Shows part r of each rank's input to rank r. A rank's own place in its outbox stays free.
   template <typename Step>
   void Scatter(const Parts& parts, Step consume) {
-    Begin(size_ * parts.piece);
+    Begin(size_ * parts.stride);
     for (size_t offset = 0; offset < parts.part; offset += parts.piece) {
       for (int peer = 0; peer < size_ && sends_; ++peer) {
         if (peer == rank_) continue;
         Copy(input_ + parts.Start(peer, offset), parts.Bytes(peer, offset),
-             exchange_.Outbox() + peer * parts.piece);
+             exchange_.Outbox() + peer * parts.stride);
       }
       if (!Round()) return;
       const std::byte* const own = sends_ ? input_ + parts.Start(rank_, offset) : nullptr;
-      consume(Piece{Sources(rank_ * parts.piece, own), offset, parts.Bytes(rank_, offset)});
+      consume(Piece{Sources(rank_ * parts.stride, own), offset, parts.Bytes(rank_, offset)});
     }
   }
 
@@ -213,8 +216,8 @@ class Runner {
     return std::span(sources_).first(size_);
   }
 
-  void Fold(const Piece& piece, std::byte* output, std::byte* copy = nullptr) const {
-    Reduce(isa_, call_.shape.dtype, call_.shape.op, piece.sources, piece.bytes, output, copy);
+  void Fold(const Piece& piece, std::byte* output, std::span<std::byte* const> copies = {}) const {
+    Reduce(isa_, call_.shape.dtype, call_.shape.op, piece.sources, piece.bytes, output, copies);
   }
 
   void Barrier() {
@@ -222,23 +225,29 @@ class Runner {
     exchange_.Round();
   }
 
-  // Each reduced piece travels in the free place of the round that scatters the next, so n pieces
-  // take n + 1 rounds. In place, a piece of the input is overwritten only after it was sent.
+  // Each reduced piece is the answer to its terms, and is gathered in the round that scatters the
+  // next, so n pieces take n + 1 rounds. In place, a piece of the input is overwritten only after
+  // it was sent.
   void TwoShotReduce() {
     const Parts parts(exchange_, bytes_, ShardBytes());
     size_t reduced_offset = 0;
     const auto gather = [&] {
       for (int step = 1; step < size_ && receives_; ++step) {
         const int peer = (rank_ + step) % size_;
-        Copy(exchange_.Inbox(peer) + peer * parts.piece, parts.Bytes(peer, reduced_offset),
+        Copy(exchange_.Outbox() + peer * parts.stride, parts.Bytes(peer, reduced_offset),
              output_ + parts.Start(peer, reduced_offset));
       }
     };
     Scatter(parts, [&](const Piece& piece) {
-      if (piece.offset != 0) gather();
-      std::byte* const posted = exchange_.Outbox() + rank_ * parts.piece;
-      receives_ ? Fold(piece, output_ + parts.Start(rank_, piece.offset), posted)
-                : Fold(piece, posted);
+      std::array<std::byte*, kMaxWorldSize> answers;
+      size_t count = 0;
+      for (int peer = 0; peer < size_; ++peer) {
+        if (peer == rank_ || !call_.shape.Receives(peer)) continue;
+        answers[count++] = exchange_.Inbox(peer) + rank_ * parts.stride;
+      }
+      receives_ ? Fold(piece, output_ + parts.Start(rank_, piece.offset), {answers.data(), count})
+                : Fold(piece, answers[0]);
+      if (piece.offset != 0) gather();  // Just before the next piece goes to the same lines.
       reduced_offset = piece.offset;
     });
     if (exchange_.offered() != 0) return;

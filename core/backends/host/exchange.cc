@@ -13,6 +13,7 @@
 #include "core/backends/messages/deadline.h"
 #include "core/backends/messages/polling.h"
 #include "core/base/stopwatch.h"
+#include "kernels/host/prefetch.h"
 
 namespace allfold::host {
 namespace {
@@ -25,14 +26,6 @@ std::vector<int> RanksOf(uint64_t set) {
   std::vector<int> ranks;
   for (; set != 0; set &= set - 1) ranks.push_back(std::countr_zero(set));
   return ranks;
-}
-
-void PrefetchForWriting(const std::byte* line) {
-#ifdef __x86_64__
-  asm volatile("prefetchw %0" : : "m"(*line));  // The builtin needs a compiler flag for this.
-#else
-  __builtin_prefetch(line, 1);
-#endif
 }
 
 }  // namespace

@@ -23,6 +23,10 @@
 //   before it touches them again, and every rank looks for that after its reads and before its
 //   post.
 //
+// A rank may answer in place: until its next post it may also overwrite a part of a peer's slot
+// that only it reads. The peer finds the answer in its outbox after that round. A line then crosses
+// between cores once for each load that it carries, and is in its writer's cache already.
+//
 // Two ranks trade their data areas every round: each writes where it has just read, so the lines
 // are in its cache already. An area has one reader, and its writer leaves it alone from its own
 // post until the reader's next, so the stamps order these accesses too.
@@ -106,7 +110,7 @@ class Exchange {
   uint64_t offered() const { return offered_; }
 
   // What `peer` posted in the latest round.
-  const std::byte* Inbox(int peer) const { return Data(peer, epoch_); }
+  std::byte* Inbox(int peer) const { return Data(peer, epoch_); }
 
  private:
   using Clock = std::chrono::steady_clock;
