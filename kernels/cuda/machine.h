@@ -43,8 +43,9 @@ ALLFOLD_PRIMITIVE float ShuffleXor(float value, int mask);
 ALLFOLD_PRIMITIVE void WaitForPreviousKernel();
 ALLFOLD_PRIMITIVE void AllowNextKernel();
 
-// Messages between the shared memories of a cluster's blocks, once for a count. Every thread calls
-// Expect, then Wait, after which it may Send, and then Receive, which returns once `bytes` are in.
+// Messages between the shared memories of a cluster's blocks. Every thread calls Expect, which sets
+// two counts, and then Wait. Once for each count it may then Send, and Receive, which returns once
+// `bytes` are in.
 ALLFOLD_PRIMITIVE void ExpectFromCluster(uint64_t* arrivals, uint32_t bytes);
 ALLFOLD_PRIMITIVE void WaitForCluster();
 ALLFOLD_PRIMITIVE void SendInCluster(uint32_t block, float* place, float value, uint64_t* arrivals);

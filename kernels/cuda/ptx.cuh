@@ -47,7 +47,9 @@ ALLFOLD_PRIMITIVE void ExpectFromCluster(uint64_t* arrivals, uint32_t bytes) {
   if (threadIdx.x == kWarpSize) {
     asm volatile(
         "mbarrier.init.shared::cta.b64 [%0], 1;\n"
+        "mbarrier.init.shared::cta.b64 [%0 + 8], 1;\n"
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0 + 8], %1;\n"
         "fence.mbarrier_init.release.cluster;" ::"r"(SharedAddress(arrivals)),
         "r"(bytes)
         : "memory");

@@ -5,6 +5,7 @@
 #ifndef ALLFOLD_KERNELS_CUDA_ROW_NORM_H_
 #define ALLFOLD_KERNELS_CUDA_ROW_NORM_H_
 
+#include <cmath>
 #include <cstdint>
 
 #include "kernels/cuda/row_sum.h"
@@ -22,7 +23,9 @@ class RowNorm {
         shared_(shared),
         tile_(tile),
         squares_(shared, {hidden_size(), args.norm.epsilon}, RowWarps(args),
-                 args.row_cut.parts.value) {}
+                 args.row_cut.parts.value) {
+    squares_.Prepare();
+  }
 
   // Call once the previous kernel has finished.
   ALLFOLD_DEVICE void Prefetch() {
@@ -140,13 +143,12 @@ class RowNorm {
   // Padding is zero, or NaN in a row that is not finite anyway.
   ALLFOLD_DEVICE void Quantize() {
     const bool per_row = args_.form.quantization == Quantization::kFp8PerRow;
-    const RowSum<Largest, false> largest(shared_, {}, RowWarps(args_),
-                                         per_row ? args_.row_cut.parts.value : 1);
+    const RowSum<Largest, !Case::kLoops> largest(shared_, {}, RowWarps(args_),
+                                                 args_.row_cut.parts.value);
     const auto for_each = [&](auto action) {
       tile_.Sweep([&] { Fetch(args_.output); }, [&] { tile_.ForWarps(action); });
     };
     if (per_row) {
-      largest.AwaitOtherBlocks();
       for_each([&](int k, Place place) {
         const Wide values = Format::Widen(values_[k]);
         float magnitude = 0;
@@ -160,16 +162,20 @@ class RowNorm {
       largest.AwaitAll(tile_.rows());
     }
     for_each([&](int k, Place place) {
-      Wide values = Format::Widen(values_[k]);
+      float scale = Case::kLoops ? shared_.static_scale : scale_;
       if (per_row) {
-        const float scale = largest.Result(tile_.Row(place.index));
+        scale = largest.Result(tile_.Row(place.index));
         if (tile_.Column(place.index) == 0) args_.norm.scales[tile_.BufferRow(place.index)] = scale;
-        ALLFOLD_UNROLL
-        for (float& value : values.at) value /= scale;
-      } else {
-        const float inverse = 1.0F / (Case::kLoops ? shared_.static_scale : scale_);
-        ALLFOLD_UNROLL
-        for (float& value : values.at) value *= inverse;
+      }
+      const float inverse = 1.0F / scale;
+      Wide values = Format::Widen(values_[k]);
+      ALLFOLD_UNROLL
+      for (float& value : values.at) {
+        // Corrected by its remainder, the product with a rounded inverse is the rounded quotient,
+        // but for numbers so small that FP8 makes them zero either way. A zero would lose its sign.
+        const float product = value * inverse;
+        const float quotient = fmaf(fmaf(-product, scale, value), inverse, product);
+        value = per_row && value != 0 ? quotient : product;
       }
       if (place) StoreCodes(place, ToFloat8(values));
     });

@@ -112,7 +112,9 @@ class TwoShotSums {
   }
 
   ALLFOLD_DEVICE void LoadInput() {
-    tile_.ForData([&](int k, auto at) { own_[k] = tile_.Get(args_.input, at); });
+    tile_.ForData([&](int k, auto at) {
+      if (OwnerOf(at.index) != args_.rank) own_[k] = tile_.Get(args_.input, at);
+    });
   }
 
   // This rank's own term of a sum in its shard.
@@ -143,7 +145,8 @@ class TwoShotSums {
         mailbox.SendToAll(shard() + index, sum);
         tile_.Set(args_.output, place_, sum);
       }
-      if ((index += Case::kWorkers) >= shard()) return;
+      index += Case::kWorkers;
+      if (index >= shard()) return;
     }
   }
 

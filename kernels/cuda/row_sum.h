@@ -37,24 +37,24 @@ struct Largest {
   static ALLFOLD_DEVICE float Finish(float total) { return RowScale(BitCast<uint32_t>(total)); }
 };
 
-// Every thread of every block of a row makes one, and calls AwaitOtherBlocks and AwaitAll.
+// Every thread of every block of a row makes one, and calls AwaitAll.
 //
-// With kByAll there is one row, and every warp works out its result, which is quickest. The block
-// then has a barrier after it makes this, unless it is no part of a cluster. Otherwise one warp
-// does for each row, which takes fewer instructions.
+// With kByAll there is one row, and every warp works out its result, which is quickest. Otherwise
+// one warp does for each row, which takes fewer instructions.
 template <typename Kind, bool kByAll>
 class RowSum {
  public:
   ALLFOLD_DEVICE RowSum(Shared& shared, Kind kind, uint32_t row_warps, uint32_t blocks)
-      : shared_(shared), kind_(kind), warps_(row_warps), blocks_(blocks) {
-    if (blocks_ > 1) ExpectFromCluster(arrivals(), warps_ * sizeof(float));
+      : shared_(shared), kind_(kind), warps_(row_warps), blocks_(blocks) {}
+
+  // These two come first, and serve both kinds. A block of a cluster has a barrier between them.
+  ALLFOLD_DEVICE void Prepare() const {
+    if (blocks_ > 1) ExpectFromCluster(shared_.arrivals, warps_ * sizeof(float));
     ALLFOLD_NO_UNROLL
     for (uint32_t i = warps_ + ThreadIndex(); kByAll && i < readers() * kEach; i += ThreadCount()) {
-      values()[i] = 0;
+      shared_.of_warps[0][i] = shared_.of_warps[1][i] = 0;
     }
   }
-
-  // Call once, before Put.
   ALLFOLD_DEVICE void AwaitOtherBlocks() const {
     if (blocks_ > 1) WaitForCluster();
   }

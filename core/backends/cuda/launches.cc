@@ -46,8 +46,7 @@ gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args) {
   if (traits.scatters || traits.to_root) return gpu::Kernel::kReduceScatter;
   if (traits.epilogue == Epilogue::kRmsNorm) {
     gpu::SetNorm(shape.norm, call.norm, args);
-    // Going direct saves more than fusing does.
-    if (algorithm != Algorithm::kChunked && !MayGoDirect(algorithm, args.bytes, args)) {
+    if (algorithm != Algorithm::kChunked) {
       const gpu::Kernel fused = algorithm == Algorithm::kOneShot ? gpu::Kernel::kOneShotRmsNorm
                                                                  : gpu::Kernel::kTwoShotRmsNorm;
       if (gpu::FitsFusedNorm(fused, args)) return fused;

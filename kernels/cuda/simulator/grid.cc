@@ -46,7 +46,7 @@ struct HeldStore {
 struct Block {
   Shared shared;
   uint32_t index = 0;
-  uint32_t expecting = 0;  // How many of its counts of arrivals it has set.
+  bool expecting = false;
   Meeting barrier;
   std::array<bool, 2> any{};  // By the parity of the barrier's generation.
   std::array<Meeting, kManyWorkers / kWarpSize + 1> warps;
@@ -62,7 +62,6 @@ struct Fiber {
   bool done = false;
   Block* block = nullptr;
   uint32_t thread = 0;
-  uint32_t expecting = 0;
   const Meeting* awaited = nullptr;
   uint32_t awaited_generation = 0;
 };
@@ -179,7 +178,6 @@ void RunGrid(const SimulatedKernel& kernel, const Plan& plan, const Args& args, 
   for (uint32_t i = 0; i < blocks * threads; ++i) {
     Fiber& fiber = *live.emplace_back(&grid.fibers[i]);
     fiber.done = false;
-    fiber.expecting = 0;
     fiber.thread = i % threads;
     fiber.block = &block_states[i / threads];
     fiber.block->index = i / threads;
@@ -231,20 +229,17 @@ float ShuffleXor(float value, int mask) {
 }
 
 void ExpectFromCluster(uint64_t* arrivals, uint32_t bytes) {
-  if (++grid.current->expecting <= CurrentBlock().expecting) return;
-  ++CurrentBlock().expecting;
-  *arrivals = bytes;
+  if (!std::exchange(CurrentBlock().expecting, true)) arrivals[0] = arrivals[1] = bytes;
 }
 
 void WaitForCluster() {
   for (uint32_t block = 0; block < grid.cluster; ++block) {
-    while (InCluster(block).expecting < grid.current->expecting) Yield();
+    while (!InCluster(block).expecting) Yield();
   }
 }
 
 void SendInCluster(uint32_t block, float* place, float value, uint64_t* arrivals) {
-  Require(block < grid.cluster && InCluster(block).expecting >= grid.current->expecting,
-          "a message that no block expects");
+  Require(block < grid.cluster && InCluster(block).expecting, "a message that no block expects");
   const auto there = [&]<typename T>(T* own) {
     const auto offset =
         reinterpret_cast<char*>(own) - reinterpret_cast<char*>(&CurrentBlock().shared);
