@@ -304,11 +304,15 @@ typedef struct allfold_message {
 } allfold_message;
 
 /**
- * The norm of `allfold_comm_all_reduce_norm`. Start from zeros, which leave a step out. The struct
- * is in host memory, and what it points to is on the communicator's device.
+ * The norm of `allfold_comm_all_reduce_norm`. Set `size`, `weight` and `weight_dtype`; a zero in
+ * any other field leaves its step out. The struct is in host memory, and what it points to is on the
+ * communicator's device.
  */
 typedef struct allfold_norm {
-  /** `sizeof(allfold_norm)`, by which a later release can add fields and still take this one. */
+  /**
+   * `sizeof(allfold_norm)`. Later releases may add fields. A library that lacks one takes it if it is
+   * zero, and otherwise returns `ALLFOLD_ERROR_CODE_UNSUPPORTED`.
+   */
   size_t size;
   /** `hidden_size` elements. */
   const void *weight;
@@ -535,7 +539,7 @@ allfold_error *allfold_comm_all_reduce(allfold_comm *comm, const void *input, ui
  * `epsilon` is finite and not negative. `output` is computed in float32 and rounded once. Unless
  * NCCL reduces (see `allfold_op`), `residual_output` has the bits of the two separate steps, and a
  * row's output does not depend on the other rows. `output` may equal `input`, and `residual_output`
- * may equal `residual`. Collective.
+ * may equal `residual` or `input`. Collective.
  */
 allfold_error *allfold_comm_all_reduce_rms_norm(allfold_comm *comm, const void *input,
                                                 const void *residual, const void *weight,

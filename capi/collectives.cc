@@ -1,4 +1,5 @@
 // The collectives, their routes and their counters.
+#include <algorithm>
 #include <string>
 
 #include "capi/boundary.h"
@@ -48,13 +49,23 @@ Shape NormShape(const Communicator& communicator, uint64_t rows, uint64_t hidden
       dtype);
 }
 
-allfold::NormForm FormOf(const allfold_norm& norm, const void* residual, const Shape& shape) {
-  if (norm.size != sizeof(norm)) {
-    throw allfold::Error(allfold::ErrorCode::kInvalidArgument,
-                         "norm->size is " + std::to_string(norm.size) +
-                             "; it must be sizeof(allfold_norm), which in this release is " +
-                             std::to_string(sizeof(norm)));
+// A program that was built with a later header may still ask for nothing new.
+void CheckSize(const allfold_norm& norm) {
+  constexpr size_t kMostBytes = 256;
+  if (norm.size < sizeof(norm) || norm.size > kMostBytes) {
+    throw allfold::Error(
+        allfold::ErrorCode::kInvalidArgument,
+        "norm->size is " + std::to_string(norm.size) + "; it must be sizeof(allfold_norm)");
   }
+  const auto* const bytes = reinterpret_cast<const char*>(&norm);
+  if (std::any_of(bytes + sizeof(norm), bytes + norm.size, [](char byte) { return byte != 0; })) {
+    throw allfold::Error(allfold::ErrorCode::kUnsupported,
+                         "norm sets a field that only a later release of allfold has");
+  }
+}
+
+allfold::NormForm FormOf(const allfold_norm& norm, const void* residual, const Shape& shape) {
+  CheckSize(norm);
   Shape weight;
   if (!SetType(norm.weight_dtype, weight)) {
     allfold::capi::RefuseValue("weight_dtype", norm.weight_dtype);

@@ -27,7 +27,11 @@ void CheckNorm(const Call& call) {
   }
 }
 
-// The written buffers come last.
+constexpr unsigned kNothing = 0;
+constexpr unsigned kInput = 1;
+constexpr unsigned kResidual = 2;
+
+// The input comes first, then any residual, and the written buffers last.
 Extents ExtentsOf(const Call& call, int rank, int world_size) {
   Extents extents;
   extents.count = 0;
@@ -36,7 +40,6 @@ Extents ExtentsOf(const Call& call, int rank, int world_size) {
   if (size == 0) return extents;
   if (call.shape.Sends(rank)) add({"input", call.input, InputBytes(call.shape, world_size), false});
   if (call.shape.traits().epilogue == Epilogue::kRmsNorm) {
-    constexpr size_t kNothing = SIZE_MAX;
     const Shape& shape = call.shape;
     const NormOperands& norm = call.norm;
     if (shape.norm.adds_residual) add({"residual", norm.residual, size, false});
@@ -51,10 +54,10 @@ Extents ExtentsOf(const Call& call, int rank, int world_size) {
     }
     if (norm.residual_output != nullptr) {
       add({"residual_output", norm.residual_output, size, true,
-           shape.norm.adds_residual ? 1 : kNothing});
+           shape.norm.adds_residual ? kInput | kResidual : kInput});
     }
   }
-  if (call.shape.Receives(rank)) add({"output", call.output, size, true, 0});
+  if (call.shape.Receives(rank)) add({"output", call.output, size, true, kInput});
   return extents;
 }
 
@@ -67,7 +70,7 @@ bool IsOwnPart(int rank, const Extent& shorter, const Extent& longer) {
 std::string OverlapRule(const Traits& traits) {
   if (!traits.in_place) return std::string(traits.name) + " does not work in place";
   if (traits.epilogue == Epilogue::kRmsNorm) {
-    return "only output may equal input, and residual_output may equal residual";
+    return "output may equal input, and residual_output may equal residual or input";
   }
   if (traits.input == traits.output) return "they must be equal or apart";
   return std::string(traits.input < traits.output ? "input must be apart from output"
@@ -104,6 +107,7 @@ Shape MatrixShape(Collective collective, DType dtype, uint64_t rows, uint64_t co
 bool IsWideWeight(DType weight, DType rows) {
   if (weight == rows || weight == DType::kFloat32) return weight != rows;
   Refuse(std::string("weight_dtype is ") + FindDType(static_cast<int>(weight))->name +
+         (weight == DType{} ? " (0: is it unset?)" : "") +
          "; it must be float32 or the dtype of the input, " +
          FindDType(static_cast<int>(rows))->name);
 }
@@ -157,7 +161,8 @@ Extents CheckCall(const Call& call, int rank, int world_size) {
       const Extent& later = extents.items[j];
       if (later.written && extent.begin() < later.begin() + later.size &&
           later.begin() < extent.begin() + extent.size &&
-          !(traits.in_place && later.may_replace == i && IsOwnPart(rank, extent, later))) {
+          !(traits.in_place && (later.may_replace >> i & 1) != 0 &&
+            IsOwnPart(rank, extent, later))) {
         Refuse(std::string(extent.name) + " and " + later.name + " overlap; " +
                OverlapRule(traits));
       }

@@ -18,8 +18,7 @@ struct Extent {
   const void* data;
   uint64_t size;
   bool written;
-  // Of one that is written: the index of its source in a call in place, or one past any.
-  size_t may_replace = 0;
+  unsigned may_replace = 0;      // Of one that is written: a bit for each index that it may equal.
   std::optional<DType> dtype{};  // If it is not the call's.
 
   uintptr_t begin() const { return reinterpret_cast<uintptr_t>(data); }

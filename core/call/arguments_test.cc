@@ -57,12 +57,13 @@ TEST(Arguments, EveryRelativePlacementOfTwoBuffers) {
 }
 
 TEST(Arguments, TheNormWorksInPlaceOnlyAsDocumented) {
-  for (const Call& call :
-       {Norm(0, 16, 32, 40, 56), Norm(0, 16, 32, 0, 16), Norm(0, 0, 0, 16, 32)}) {
+  for (const Call& call : {Norm(0, 16, 32, 40, 56), Norm(0, 16, 32, 0, 16), Norm(0, 0, 0, 16, 32),
+                           Norm(0, 16, 32, 40, 0)}) {
     EXPECT_EQ(CheckCall(call, kRank, kWorldSize).count, 5U);
   }
   EXPECT_TRUE(Refused(Norm(0, 16, 32, 16, 56), "residual and output overlap"));
-  EXPECT_TRUE(Refused(Norm(0, 16, 32, 40, 0), "input and residual_output overlap"));
+  EXPECT_TRUE(Refused(Norm(0, 16, 32, 0, 0), "residual_output and output overlap"));
+  EXPECT_TRUE(Refused(Norm(0, 32, 48, 56, 4), "input and residual_output overlap"));
   EXPECT_TRUE(Refused(Norm(0, 16, 32, 32, 56), "weight and output overlap"));
   EXPECT_TRUE(Refused(Norm(0, 16, 32, 40, 40), "residual_output and output overlap"));
   EXPECT_TRUE(Refused(Norm(0, 0, 32, 0, 56), "residual and output overlap"));

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from xml.etree import ElementTree
 
 HEADER = Path("capi/allfold.h")
 VERSION_SCRIPT = Path("capi/allfold.map")
@@ -47,9 +48,30 @@ def _differences(description: Path, *flags: str) -> str:
     return done.stdout if done.returncode else ""
 
 
+def _without_added_fields(description: Path) -> Path:
+    """Cuts each struct that starts with its `size` to the length in the record.
+
+    abidiff's own suppression for added fields would hide every other change to the struct.
+    """
+    lengths = {
+        struct.get("name"): struct.attrib["size-in-bits"]
+        for struct in ElementTree.parse(RECORD).iter("class-decl")
+        if struct.find("data-member[@layout-offset-in-bits='0']/var-decl[@name='size']") is not None
+    }
+    tree = ElementTree.parse(description)
+    for struct in tree.iter("class-decl"):
+        if length := lengths.get(struct.get("name")):
+            for field in struct.findall("data-member"):
+                if int(field.attrib["layout-offset-in-bits"]) >= int(length):
+                    struct.remove(field)
+                    struct.set("size-in-bits", length)
+    tree.write(cut := description.with_suffix(".cut"))
+    return cut
+
+
 def incompatibilities(description: Path) -> str:
     """Reports all but additions. abidiff's own verdict would let a parameter's type change."""
-    return _differences(description, "--no-added-syms")
+    return _differences(_without_added_fields(description), "--no-added-syms")
 
 
 def changes(description: Path) -> str:

@@ -22,12 +22,15 @@ BREAKS = {
     "callback's enum": ("ALLFOLD_LOG_LEVEL_DEBUG = 4", "ALLFOLD_LOG_LEVEL_DEBUG = 5"),
     "callback": ("_callback)(void *context);", "_callback)(void *context, int32_t rank);"),
     "struct size": ("const char *reason;", "const char *reason; uint64_t bytes;"),
+    "field in a sized struct": ("float epsilon;", "uint64_t new_one; float epsilon;"),
+    "sized struct's field": ("float weight_offset;", "int32_t weight_offset;"),
     "constant": ("ALLFOLD_DEVICE_AUTO -2", "ALLFOLD_DEVICE_AUTO -3"),
     "symbol version": ("ALLFOLD_1.0", "ALLFOLD_2.0"),
 }
 ADDITIONS = {
     "function": ("uint32_t allfold_version", "void allfold_new(void);\nuint32_t allfold_version"),
     "enum value": ("ALLFOLD_OP_AVG = 4,", "ALLFOLD_OP_AVG = 4, ALLFOLD_OP_NEW = 99,"),
+    "field after a sized struct": ("float *scales;", "float *scales; uint64_t new_one;"),
 }
 
 

@@ -144,6 +144,7 @@ SCENARIO(RmsNorm, EveryForm, .cpu = "t2 p3", .cuda = "t2 t3 t4 t8", .nccl = "p2"
          .norm = form,
          .flavour = width == 7 ? Flavour::kSpecial : Flavour::kOrdinary,
          .in_place = (random & 8) != 0,
+         .residual_over_input = (random & 24) == 16,
          .late_inputs = form % 4 == 0});
   }
   rank.ForEachAlgorithm([&](Comm& comm) { RunCalls(comm, calls, 8); });
@@ -273,6 +274,16 @@ SCENARIO(Arguments, RefusalsLeaveTheCommunicatorUsable, .cpu = "t2", .cuda = "t2
     refused_norm(&given, "quantization");
     given.quantization = ALLFOLD_QUANTIZATION_FP8_STATIC;
     refused_norm(&given, "quantized_output is NULL");
+    struct {
+      allfold_norm known;
+      uint64_t added;
+    } later = {given, 0};
+    later.known.size = sizeof(later);
+    refused_norm(&later.known, "quantized_output is NULL");
+    later.added = 1;
+    MustFail(allfold_comm_all_reduce_norm(handle, in, nullptr, &later.known, 1, 64, kFloat, stream,
+                                          out, nullptr),
+             ALLFOLD_ERROR_CODE_UNSUPPORTED, "later release");
     if (rank.on_gpu()) {
       std::vector<float> host(8);
       refused(allfold_comm_all_reduce(handle, host.data(), 8, kFloat, kSum, stream, out));

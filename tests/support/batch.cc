@@ -123,6 +123,7 @@ Batch::Slot Batch::Place(const Call& call) {
     slot.residual = take(bytes);
     if (norm.has_residual_output)
       slot.residual_output = call.in_place ? slot.residual : take(bytes);
+    if (norm.has_residual_output && call.residual_over_input) slot.residual_output = slot.input;
     slot.weight = take_aligned(call.columns * weight, weight);
     if (norm.quantization != reference::Quantization::kNone) {
       const bool per_row = norm.quantization == reference::Quantization::kPerRow;

@@ -52,6 +52,7 @@ struct Call {
   bool root_alone = false;  // The other ranks give -0, so that a float sum is the root's input.
 
   bool in_place = false;
+  bool residual_over_input = false;  // Of a norm that is not in place.
   bool misaligned = false;   // Each buffer of each rank starts at any multiple of an element.
   bool overwritten = false;  // The stream overwrites the buffers straight after the call.
   bool late_inputs = false;  // The kernel before lets the call start early, and writes them late.

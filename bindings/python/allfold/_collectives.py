@@ -158,6 +158,7 @@ class Collectives(Resource):
 
         sizes = source.count // (shape[-1] or 1), shape[-1], source.dtype.code
         results = value, target.address, 0 if summed is None else targets["residual_out"].address
+        arguments: tuple[Any, ...]
         if addend and factors.dtype is source.dtype and not (weight_offset or fp8[0]):
             function = c.allfold_comm_all_reduce_rms_norm  # It spares the packing.
             arguments = addend.address, factors.address, *sizes, float(epsilon)

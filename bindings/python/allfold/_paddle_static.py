@@ -69,7 +69,8 @@ def _previous_result() -> Any:
 def _add_operator(method: Callable[..., Any], given: dict[str, Any]) -> Any:
     name, comm = method.__name__, given.pop("self")
     fused = name == "all_reduce_rms_norm"
-    if fused and (given["residual"] is None or given.get("quantized_out") is not None):
+    fp8 = any(given.get(key) is not None for key in ("quantized_out", "scale", "scales_out"))
+    if fused and (fp8 or given["residual"] is None):
         raise InvalidArgumentError("in a static graph the norm needs a residual, and makes no FP8")
     input_names = ["x", "residual", "weight"] if fused else ["x"]
     output_names = ["out", "residual_out"] if fused else ["out"]

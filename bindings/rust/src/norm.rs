@@ -58,6 +58,14 @@ impl<'a> Norm<'a> {
     }
 }
 
+/// Later releases may add fields, so end a literal with `..Default::default()`.
+impl Default for sys::allfold_norm {
+    fn default() -> Self {
+        // SAFETY: its fields are numbers and raw pointers.
+        Self { size: size_of::<Self>(), ..unsafe { std::mem::zeroed() } }
+    }
+}
+
 impl OnStream<'_> {
     /// `output` may be `input`, and `residual_output` may be `residual`. Without a residual, it
     /// gets the sum.
@@ -73,14 +81,12 @@ impl OnStream<'_> {
         let Norm { weight, weight_offset, epsilon, fp8 } = norm;
         let rows = rows_of(len, weight.len(), "weight's length")?;
         let mut packed = sys::allfold_norm {
-            size: size_of::<sys::allfold_norm>(),
             weight: self.operand("weight", weight, weight.dtype(), weight.len())?,
             weight_dtype: weight.dtype() as i32,
             weight_offset,
             epsilon,
             quantization: sys::ALLFOLD_QUANTIZATION_NONE,
-            quantized_output: null_mut(),
-            scales: null_mut(),
+            ..Default::default()
         };
         if let Some((quantization, quantized, scales)) = fp8 {
             let per_row = quantization == sys::ALLFOLD_QUANTIZATION_FP8_PER_ROW;

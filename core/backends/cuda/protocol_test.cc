@@ -140,7 +140,8 @@ class Ranks {
       step.output =
           options.in_place ? &input : &buffers_.emplace_back(step.expected.size(), offset);
       step.call = {.shape = shape, .input = input.data(), .output = step.output->data()};
-      if (shape.collective == Collective::kAllReduceRmsNorm) AddNorm(step, options, offset != 0);
+      if (shape.collective == Collective::kAllReduceRmsNorm)
+        AddNorm(step, input, options, offset != 0);
     }
   }
 
@@ -151,7 +152,6 @@ class Ranks {
       threads.emplace_back([this, rank] {
         for (const Step& step : steps[rank]) {
           gpu::Args args = gpus.ArgsOf(rank);
-          if (only_push) args.layout.push_only_bytes = UINT64_MAX;
           if (step.registered) {
             args.input_region = gpus.Register(rank, 0, step.call.input);
             args.output_region = gpus.Register(rank, 1, step.call.output);
@@ -212,11 +212,10 @@ class Ranks {
   gpu::SimulatedGpus gpus;
   std::vector<std::vector<Step>> steps;
   unsigned without_clusters = 0;    // A bit for each rank.
-  bool only_push = false;           // As on separate GPUs.
   std::vector<gpu::Plan> launched;  // By rank 0.
 
  private:
-  void AddNorm(Step& step, const Options& options, bool misaligned) {
+  void AddNorm(Step& step, Buffer& input, const Options& options, bool misaligned) {
     using reference::Type;
     Call& call = step.call;
     const auto form = reference::NormOptions::Numbered(options.form);
@@ -239,9 +238,11 @@ class Ranks {
     const auto normed =
         reference::AddRmsNorm(step.expected, residual, weight, type, call.norm.epsilon, form);
     step.expected = normed.output;
+    const bool over_input = !options.in_place && options.form % 7 == 3;
     Buffer& hidden = place(residual, type);
     if (form.has_residual) call.norm.residual = hidden.data();
-    if (form.has_residual_output) call.norm.residual_output = expect(hidden, type, normed.residual);
+    if (form.has_residual_output)
+      call.norm.residual_output = expect(over_input ? input : hidden, type, normed.residual);
     if (form.quantization == reference::Quantization::kNone) return;
     call.norm.quantized_output = expect(place(normed.quantized.size(), Type::kFloat8E4M3),
                                         Type::kFloat8E4M3, normed.quantized);
@@ -391,7 +392,6 @@ TEST_P(EveryWorld, PiecesLongerThanABlock) {
 TEST_P(EveryWorld, RmsNorm) {
   const int world = GetParam();
   Ranks ranks({.world = world, .lane_bytes = 1 << 20, .seed = 3});
-  ranks.only_push = true;
   uint64_t turn = 0;
   const auto add = [&](uint64_t rows, uint64_t width, Algorithm algorithm) {
     const uint64_t random = reference::Mix(++turn * world);
@@ -421,7 +421,6 @@ TEST_P(EveryWorld, RmsNorm) {
 
 TEST(Protocol, EveryFormOfTheNormByEveryKernel) {
   Ranks ranks({.world = 2, .lane_bytes = 64 << 10, .seed = 15});
-  ranks.only_push = true;
   for (uint64_t form = 0; form < reference::kNormForms; ++form) {
     for (const Algorithm algorithm : kAlgorithms) {
       const uint64_t rows = 1 + 2 * (form / 3 % 2);
@@ -435,7 +434,6 @@ TEST(Protocol, EveryFormOfTheNormByEveryKernel) {
 TEST(Protocol, AFailedNormPoisonsEveryOutput) {
   for (const Algorithm algorithm : kAlgorithms) {
     Ranks ranks({.world = 3, .lane_bytes = 64 << 10, .seed = 16});
-    ranks.only_push = true;
     constexpr uint64_t kPerRow = 8;
     ranks.Add(Norm(1, 601), {.algorithm = algorithm, .form = kPerRow});
     ranks.Add(Norm(5, 64), {.algorithm = algorithm, .form = kPerRow});
@@ -511,18 +509,16 @@ TEST(Protocol, ARankWithoutClustersNormalisesBesideThoseWithThem) {
   for (const int world : {2, 3}) {
     Ranks ranks({.world = world, .lane_bytes = 64 << 10, .seed = 10});
     ranks.without_clusters = 2;
-    ranks.only_push = true;
     for (const auto& [columns, algorithm] : {std::pair(4096, Algorithm::kOneShot),
                                              {1999, Algorithm::kOneShot},
                                              {4096, Algorithm::kTwoShot},
                                              {1999, Algorithm::kTwoShot}}) {
       ranks.Add(Norm(1, columns, DType::kBfloat16),
                 {.algorithm = algorithm, .in_place = columns % 2 == 0, .form = 2});
-      gpu::Args args = ranks.gpus.ArgsOf(1);
-      args.layout.push_only_bytes = UINT64_MAX;
       int launches = 0;
       ForEachLaunch(
-          ranks.steps[1].back().call, algorithm, args, [](const gpu::Plan&) { return false; },
+          ranks.steps[1].back().call, algorithm, ranks.gpus.ArgsOf(1),
+          [](const gpu::Plan&) { return false; },
           [&](const gpu::Plan& plan, const gpu::Args&) { launches += plan.cluster == 1 ? 1 : 0; });
       ASSERT_EQ(launches, 2);
     }
