@@ -103,6 +103,14 @@ def large_sum(group: Any, comm: allfold.Communicator, on_allfold: bool) -> None:
         same(group.all_reduce(xs[dist.get_rank()].clone()), xs[0] + xs[1])
 
 
+def norm_case(rows: int, offset: float = 0) -> tuple[list[Tensor], Tensor, Tensor]:
+    """This rank's x, a residual and a weight; and the norm and the residual that they must give."""
+    xs, (residual, _), (weight, _) = both(0, rows, 1024), both(1, rows, 1024), both(2, 1024) / 100
+    total = xs[0] + xs[1] + residual
+    normed = torch.rms_norm(total.float(), (1024,), weight.float() + offset, 0.5).to(total.dtype)
+    return [xs[dist.get_rank()], residual, weight], normed, total
+
+
 def compiles(group: Any, comm: allfold.Communicator) -> None:
     def layer(x: Tensor) -> Tensor:
         return group.all_reduce(x * 2) + 1

@@ -89,6 +89,40 @@ def sums() -> None:
         harness.compiles(group, comm)
 
 
+def fused_norms() -> None:
+    from sglang.srt.layers import flashinfer_comm_fusion as fusion
+
+    own, groups = stand_ins.flashinfer().comm, {}
+    managers = {True: mock.Mock(), False: mock.Mock()}
+    # These need FlashInfer, or a server's arguments.
+    with (
+        mock.patch.multiple(
+            fusion,
+            _flashinfer_comm=own,
+            is_flashinfer_available=lambda: True,
+            ensure_workspace_initialized=lambda **_: True,
+            _get_workspace_manager=managers.get,
+            resolve_fusion_world_size=lambda use_attn_tp_group: 2,
+            resolve_fusion_group=lambda use_attn_tp_group: (2, 0, groups[use_attn_tp_group]),
+        ),
+        served() as (group, comm),
+    ):
+        groups.update({False: group, True: mock.Mock(ca_comm=None)})
+        inputs, normed, total = harness.norm_case(3)
+        before = [each.clone() for each in inputs]
+        with harness.calls(comm, 1):
+            results = fusion.flashinfer_allreduce_residual_rmsnorm(
+                *inputs, 0.5, use_attn_tp_group=False
+            )
+        torch.testing.assert_close(results[0], normed)
+        same(results[1], total)
+        assert all(map(torch.equal, inputs, before))
+        own.allreduce_fusion.assert_not_called()
+        with harness.calls(comm, 0):
+            fusion.flashinfer_allreduce_residual_rmsnorm(*inputs, 0.5, use_attn_tp_group=True)
+        own.allreduce_fusion.assert_called_once()
+
+
 def graphs() -> None:
     with served() as (group, comm):
         for step in Step(group, comm), Step(group, comm, 3 << 20):
@@ -137,7 +171,7 @@ def lost_rank() -> None:
     harness.lose_rank_1(Step(group, group.ca_comm.comm), deliver)
 
 
-CHECKS = [sums, graphs, deterministic, standing_aside, lost_rank]
+CHECKS = [sums, fused_norms, graphs, deterministic, standing_aside, lost_rank]
 
 if __name__ == "__main__":
     harness.main(prepare, [standing_aside] if MODE == "cpu" else CHECKS)

@@ -9,14 +9,17 @@ There is a stand-in for the GPU too, which only the engines see.
 
 import ast
 import builtins
+import enum
+import importlib.machinery
 import importlib.util
 import os
 import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import FrameType, SimpleNamespace
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -25,6 +28,7 @@ MISSING: set[str] = set()
 
 _COMPILED = re.compile(r"vllm\.(\w+\.)*_(\w+_)?C(_\w+)?")
 _LOADED_LAZILY = ("llguidance", "xgrammar")  # By vLLM, with no import statement.
+_ON_CPU_TOO = ("all_reduce", "allreduce_residual_rmsnorm")  # Of the engines' operators.
 _GPU = {
     "current_device": 0,
     "device_count": 1,
@@ -128,10 +132,19 @@ def install_gpu() -> None:
         library: Any, name: Any, function: Any, dispatch_key: str = "", **more: Any
     ) -> None:
         impl(library, name, function, dispatch_key, **more)
-        if library.ns in ENGINES and dispatch_key == "CUDA" and name.endswith("all_reduce"):
+        if library.ns in ENGINES and dispatch_key == "CUDA" and name.endswith(_ON_CPU_TOO):
             impl(library, name, function, "CPU")
 
     torch.library.Library.impl = also_on_cpu
+
+
+def flashinfer() -> Any:
+    """A package with FlashInfer's names for its fusions, which only records what it is asked to run."""
+    package: Any = ModuleType("flashinfer")
+    package.__spec__ = importlib.machinery.ModuleSpec("flashinfer", None)
+    names = [f"kARResidualRMSNorm{end}" for end in ("", "FP8Quant", "FP4Quant")]
+    package.comm = mock.Mock(AllReduceFusionPattern=enum.IntEnum("Pattern", names))
+    return package
 
 
 def hide_the_cpu() -> None:

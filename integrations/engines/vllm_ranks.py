@@ -4,8 +4,10 @@ Usage: vllm_ranks.py cpu | cuda | cuda-on-cpu
 """
 
 import contextlib
+import importlib
 import os
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +15,7 @@ from unittest import mock
 
 import harness
 import pytest
+import stand_ins
 import torch
 import torch.distributed as dist
 from harness import DEVICE, MODE, Step, both, calls, same, variables, warns
@@ -129,6 +132,46 @@ def custom_all_reduce() -> None:
         assert communicator.custom_reduce_scatter(both(0, 8, 8)[0]) is None
 
 
+def fused_norms() -> None:
+    from vllm.distributed import parallel_state
+
+    own = (package := stand_ins.flashinfer()).comm
+    sys.modules.update({"flashinfer": package, "flashinfer.comm": own})
+    with mock.patch.object(torch.ops, "_C", mock.Mock()):  # The passes name vLLM's kernels.
+        fusion = importlib.import_module("vllm.compilation.passes.fusion.allreduce_rms_fusion")
+    del sys.modules["flashinfer"], sys.modules["flashinfer.comm"]
+    fusion.get_fi_ar_workspace = fusion.get_fi_ar_quant_workspace = mock.Mock()
+    plain, fp8, fp4 = own.AllReduceFusionPattern
+
+    def fuse(inputs: list[Tensor], pattern: int, **more: Any) -> None:
+        fusion.call_trtllm_fused_allreduce_norm(
+            *inputs, 0.5, 2, True, True, 1 << 20, pattern, **more
+        )
+
+    with served() as (group, comm), mock.patch.object(parallel_state, "_TP", group):
+        inputs, normed, total = harness.norm_case(3)
+        with calls(comm, 1):
+            fuse(inputs, plain)
+        torch.testing.assert_close(inputs[0], normed)
+        same(inputs[1], total)
+
+        inputs, normed, total = harness.norm_case(5, offset=1)
+        out, scale = torch.zeros_like(normed), torch.tensor([2.0**-7], device=DEVICE)
+        codes, residual = torch.zeros_like(out, dtype=torch.float8_e4m3fn), inputs[1].clone()
+        with calls(comm, 1):
+            fuse(inputs, fp8, norm_out=out, quant_out=codes, scale_factor=scale, weight_bias=1.0)
+        torch.testing.assert_close(out, normed)
+        same(codes.float(), (out.float() / scale).clamp(-448, 448).to(codes.dtype).float())
+        same(torch.stack(inputs[:2]), torch.stack([total, residual]))
+
+        own.allreduce_fusion.assert_not_called()
+        group.device_communicator.allfold.max_size = normed.nbytes
+        with calls(comm, 0):
+            fuse(inputs, fp4, quant_out=codes, scale_factor=scale, scale_out=codes)
+            fuse(harness.norm_case(6)[0], plain)
+        assert own.allreduce_fusion.call_count == 2
+
+
 def graphs_and_sleep() -> None:
     from vllm.distributed import parallel_state
 
@@ -192,17 +235,21 @@ def defaults() -> None:
     from vllm import config
     from vllm.platforms import current_platform
 
-    for chosen in {}, {"fuse_allreduce_rms": True}:
+    for deterministic, chosen in ("1", {}), ("1", {"fuse_allreduce_rms": True}), ("", {}):
         compilation = config.CompilationConfig(pass_config=chosen)
         # The whole of a VllmConfig needs the engine's kernels.
         whole = object.__new__(config.VllmConfig)
         whole.compilation_config, whole.additional_config = compilation, {"mine": 1}
         whole.parallel_config = config.ParallelConfig()
-        current_platform.apply_config_platform_defaults(whole)
+        before = compilation.pass_config.fuse_allreduce_rms
+        with variables(ALLFOLD_DETERMINISTIC=deterministic):
+            current_platform.apply_config_platform_defaults(whole)
         if MODE == "cpu":
             assert whole.additional_config == {"mine": 1, "allfold": True}
         else:
-            assert compilation.pass_config.fuse_allreduce_rms is bool(chosen)
+            assert compilation.pass_config.fuse_allreduce_rms is (
+                bool(chosen) if deterministic else before
+            )
 
 
 def lost_rank() -> None:
@@ -243,8 +290,8 @@ def lost_rank() -> None:
 
 CHECKS = {
     "cpu": [sums, gathers],
-    "cuda": [sums, graphs_and_sleep, custom_all_reduce, size_limit],
-    "cuda-on-cpu": [sums, custom_all_reduce, graphs_and_sleep],
+    "cuda": [sums, graphs_and_sleep, custom_all_reduce, size_limit, fused_norms],
+    "cuda-on-cpu": [sums, custom_all_reduce, graphs_and_sleep, fused_norms],
 }
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from allfold import _engine_norms
 from allfold._engine_group import check_groups, join
 from allfold._engines import Hooks, has_hooks, stand_aside
 
@@ -16,6 +17,7 @@ _DEVICE_TYPE = "cuda"
 _REGISTRY = "sglang.srt.plugins.hook_registry"
 _CUSTOM = "sglang.srt.distributed.device_communicators.custom_all_reduce"
 _DISPATCH = f"{_CUSTOM}:dispatch_custom_allreduce"
+_FUSION = "sglang.srt.layers.flashinfer_comm_fusion"
 _SET_CUSTOM = "sglang.srt.distributed.parallel_state:set_custom_all_reduce"
 _IS_DETERMINISTIC = "sglang.srt.environ:envs.SGLANG_ENABLE_DETERMINISTIC_INFERENCE.get"
 _STREAM_OUTPUT = (
@@ -40,6 +42,24 @@ def _is_deterministic() -> bool:
     return bool(pkgutil.resolve_name(_IS_DETERMINISTIC)())
 
 
+def _take_over_norms() -> None:
+    """SGLang has a workspace for the attention's group, and one for the experts'."""
+    try:
+        manager = pkgutil.resolve_name(f"{_FUSION}:_get_workspace_manager")
+        resolve = pkgutil.resolve_name(f"{_FUSION}:resolve_fusion_group")
+    except (AttributeError, ImportError) as error:
+        _engine_norms.leave(_LOGGER, error)
+        return
+
+    def group_of(workspace: Any) -> object:
+        for attention in True, False:
+            if manager(attention).workspace is workspace:
+                return resolve(use_attn_tp_group=attention)[2].ca_comm
+        return None
+
+    _engine_norms.take_over(f"{_FUSION}:_flashinfer_comm", group_of, _LOGGER)
+
+
 def _dispatch(own: Callable[..., Any], group: Any, device: torch.device) -> Callable[..., Any]:
     """Returns what SGLang calls to make the group's `ca_comm`."""
     deterministic, joined = _is_deterministic(), None
@@ -49,6 +69,8 @@ def _dispatch(own: Callable[..., Any], group: Any, device: torch.device) -> Call
         stand_aside(_LOGGER, f"the ranks of a {group.name()} group may come and go")
     else:
         joined = join(group, device, deterministic, _LOGGER)
+    if joined:
+        _take_over_norms()
     # SGLang's own is not batch-invariant. With None it uses NCCL, as without the plug-in.
     if joined or deterministic:
         return lambda **_: joined

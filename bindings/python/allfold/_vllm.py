@@ -15,13 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from allfold import _engine_norms
 from allfold._engine_group import EngineGroup, check_groups, join
-from allfold._engines import Hooks, has_hooks, stand_aside
+from allfold._engines import Hooks, has_hooks, is_on, stand_aside
 
 _LOGGER = logging.getLogger("vllm.allfold")
 _COMMUNICATORS = "vllm.distributed.device_communicators"
 _CPU = f"{_COMMUNICATORS}.cpu_communicator:CpuCommunicator"
 _CUDA = f"{_COMMUNICATORS}.cuda_communicator:CudaCommunicator"
+_FLASHINFER = "vllm.compilation.passes.fusion.allreduce_rms_fusion:flashinfer_comm"
 _WORKER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
 _PENDING_OUTPUT = "vllm.v1.outputs:AsyncModelRunnerOutput"
 
@@ -44,6 +46,7 @@ _CUDA_HOOKS: Hooks = {
     f"{_CUDA}.resume": "self",
     f"{_COMMUNICATORS}.custom_all_reduce:CustomAllreduce.capture": "self",
     "vllm.config:PassConfig.fuse_allreduce_rms": None,
+    "vllm.distributed.parallel_state:get_tp_group": "",
     f"{_WORKER}.execute_model": None,
     "vllm.v1.worker.worker_base:WorkerBase.sample_tokens": None,
     f"{_PENDING_OUTPUT}.get_output": "self",
@@ -72,10 +75,16 @@ class _CustomAllReduce:
 
 
 def _on_cuda(base: Any) -> Any:
+    get_tp_group = pkgutil.resolve_name("vllm.distributed.parallel_state:get_tp_group")
+
+    def fusing_group(_workspace: Any) -> object:
+        return getattr(get_tp_group().device_communicator, "allfold", None)
+
     class AllfoldCudaCommunicator(base):
         def attach(self, group: EngineGroup) -> None:
             self.allfold = group
             self.ca_comm: Any = _CustomAllReduce(group, self.ca_comm)
+            _engine_norms.take_over(_FLASHINFER, fusing_group, _LOGGER)
 
         def all_reduce(self, input_: Tensor) -> Tensor:
             # vLLM would offer the call to FlashInfer and NCCL's symmetric memory before `ca_comm`.
@@ -208,10 +217,11 @@ def _add_defaults(platform: Any, apply: Callable[[Any], None]) -> None:
 
 
 def _leave_all_reduces_unfused(config: Any) -> None:
-    """Otherwise the compiler hands nearly all of them to FlashInfer."""
+    """FlashInfer would keep some of the fused ones, and its sums depend on the batch."""
     passes = config.compilation_config.pass_config
     chosen = isinstance(passes.fuse_allreduce_rms, bool)  # What means "unset" varies by version.
-    if not (chosen or config.parallel_config.disable_custom_all_reduce):
+    served = not config.parallel_config.disable_custom_all_reduce
+    if served and is_on("ALLFOLD_DETERMINISTIC") and not chosen:
         passes.fuse_allreduce_rms = False
 
 
