@@ -28,6 +28,7 @@ struct FastSum {
   static ALLFOLD_DEVICE int World(const Args& /*args*/) { return kWorld; }
   static ALLFOLD_DEVICE bool NeedsEveryBit(const Args& /*args*/) { return false; }
   static ALLFOLD_DEVICE Vec Reduce(const Vec (&vectors)[kSlots], const Args& /*args*/) {
+    if constexpr (kWorld == 2) return SumOfTwo<F>(vectors[0], vectors[1]);
     return Sum<F>(vectors);
   }
 };

@@ -17,6 +17,9 @@
 // A place is written in one step, read in the next and written again in the one after. Across calls
 // the same holds: the last reduction precedes the last barrier, and the first result follows the
 // first barrier of the next call. So step 0 need not wait for the headers.
+//
+// Each way lets the next kernel start only near its end. Blocks that wait beside running ones make
+// the GPU put two running blocks on one multiprocessor, which halves their bandwidth.
 #ifndef ALLFOLD_KERNELS_CUDA_CHUNKED_H_
 #define ALLFOLD_KERNELS_CUDA_CHUNKED_H_
 
@@ -105,14 +108,15 @@ class Chunked {
   }
 
   ALLFOLD_DEVICE void Direct(const Shared& shared) const {
+    const uint32_t number = lane_.NextBarrier();
     if (IsWorker()) ReduceDirectly(shared);
+    AllowNextKernel();
     // A peer that fails poisons its output. If that is its input too, a third rank may have read
     // it.
     const auto exposed = [&] {
       return shared.inputs[lane_.RankAt(static_cast<int>(ThreadIndex()))] ==
              shared.outputs[ThreadIndex()];
     };
-    const uint32_t number = lane_.NextBarrier();
     if (!lane_.Barrier(number)) return;
     if (lane_.is_speaker() && lane_.world() > 2 && exposed()) lane_.AwaitFlag(number);
     if (BlockIndex() == 0 && ThreadIndex() == 0) Add(&args_.state->progress.direct_calls, 1);
@@ -147,6 +151,7 @@ class Chunked {
     TwoShotPush<Case>(args_, lane_, mailbox, tile,
                       Buffer(args_.input, args_.bytes).From(tile.first))
         .Run(Buffer(args_.output, args_.bytes).From(tile.first));
+    AllowNextKernel();
   }
 
   ALLFOLD_DEVICE void Staged() const {
@@ -155,6 +160,7 @@ class Chunked {
     for (uint32_t step = 0;; ++step) {
       if (step < args_.cut.rounds) Scatter(step);
       if (step >= 1 && step <= args_.cut.rounds) ReduceStaged(step - 1);
+      if (step > args_.cut.rounds) AllowNextKernel();
       if (step >= 2) Gather(step - 2);
       if (step > args_.cut.rounds || !lane_.Barrier()) return;
     }
@@ -200,7 +206,7 @@ class Chunked {
   template <typename Get, typename Set>
   ALLFOLD_DEVICE void CopyPeersShards(const Tile& tile, Get get, Set set) const {
     ForEachBatch<Deep>(args_.cut.piece, [&](uint32_t index) {
-      Vec values[kBatch][kSlots];
+      Vec values[kBatch][kSlots] = {};
       ForPeersShards<Deep>(args_, lane_, tile, index,
                            [&](int k, int distance, uint32_t i, uint32_t at) {
                              values[k][distance] = get(distance, i, at);

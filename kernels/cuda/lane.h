@@ -74,9 +74,10 @@ class Lane {
 
   // The same, with the second half of the header: each speaker offers `buffers` and gets its
   // peer's, which it may then access as the peer's earlier kernels left them. Not every call writes
-  // this half, so the tag would not do: the receiver also empties it.
+  // this half, so the tag would not do: the receiver also empties it. The caller is to
+  // AllowNextKernel.
   ALLFOLD_DEVICE Vec Enter(Vec buffers) {
-    Join();
+    Join</*kAllowsNext=*/false>();
     if (!ok_ || !is_speaker()) return {};
     StoreRelaxed(&outgoing().signature, Tagged(args_.signature));
     StoreRelaxed(&outgoing().buffers, Tagged(buffers));
@@ -165,7 +166,7 @@ class Lane {
   // Ends the call. If it failed, the whole block first runs `poison`.
   template <typename Poison>
   ALLFOLD_DEVICE void Leave(Poison poison) {
-    if (!Agree()) {
+    if (!Agree()) [[unlikely]] {
       poison();
       if (closed()) StoreRelaxed(&args_.status->closed_replays, 1);
       Sync();
@@ -220,16 +221,17 @@ class Lane {
     return words.lo >> kTagShift == tag() && words.hi >> kTagShift == tag();
   }
 
+  template <bool kAllowsNext = true>
   ALLFOLD_DEVICE void Join() {
     if (ThreadIndex() == 0) {
       shared_.ticket = ticket_;
       // Not before the dependency wait: at most two kernels of a stream are then resident, and
       // ranks that share a GPU cannot crowd each other out.
-      AllowNextKernel();
+      if (kAllowsNext) AllowNextKernel();
       shared_.failed = failed_;
     }
     Sync();
-    AllowNextKernel();
+    if (kAllowsNext) AllowNextKernel();
     ticket_ = shared_.ticket;
     failed_ = shared_.failed;
     ok_ = !is_barred();
@@ -239,8 +241,10 @@ class Lane {
   // time to give up.
   ALLFOLD_DEVICE bool EndsWait(Vec found, Watchdog& watchdog) {
     const Vec expected = Tagged(args_.signature);
-    if (found.lo == expected.lo && found.hi == expected.hi) return true;
-    if (HasTag(found)) {
+    if (found.lo == expected.lo && found.hi == expected.hi) [[likely]] {
+      return true;
+    }
+    if (HasTag(found)) [[unlikely]] {
       ok_ = Agrees(args_, Untagged(found), ticket_);
       return true;
     }

@@ -12,15 +12,13 @@ constexpr uint64_t kMinLaneBytes = uint64_t{64} << 10;
 constexpr uint64_t kMaxUsedBytes = uint64_t{1} << 30;  // Offsets in a workspace have 32 bits.
 constexpr uint64_t kMaxLocalBlocks = 4096;
 
-// A block's path to memory is narrow, so even a small message is spread over several.
+// A block's path to memory is narrow, so even a small message is spread over several. This is
+// the least that a block gets of each shard; of a message with one shard it gets twice as much.
 constexpr uint64_t kMinPiece = 64;
 
 // Between two calls a model streams its weights through the cache, and a small call is mostly
 // latency. Its mailboxes take a few MiB of the cache at most.
 constexpr uint64_t kMostKeptBytes = uint64_t{256} << 10;
-
-constexpr uint64_t kFencedBlockBytes = uint64_t{64} << 10;
-constexpr uint64_t kMinFencedBlocks = 12;
 
 uint64_t RoundDown(uint64_t value, uint64_t unit) { return value / unit * unit; }
 uint64_t RoundUp(uint64_t value, uint64_t unit) { return DivideUp(value, unit) * unit; }
@@ -48,22 +46,11 @@ bool HasFastCase(const Variant& variant) {
 Cut Spread(const Args& args, uint64_t shards, uint64_t max_piece, uint64_t lanes) {
   const uint64_t shard = std::max<uint64_t>(DivideUp(VectorsIn(args.bytes), shards), 1);
   const uint64_t rounds = DivideUp(shard, lanes * max_piece);
-  const uint64_t even = std::max(DivideUp(shard, lanes * rounds), std::min(kMinPiece, shard));
+  const uint64_t even = std::max(DivideUp(shard, lanes * rounds),
+                                 std::min(shards == 1 ? 2 * kMinPiece : kMinPiece, shard));
   const uint64_t piece = std::min(RoundUp(even, kWarpSize), max_piece);
   return {static_cast<uint32_t>(std::min(lanes, DivideUp(shard, piece))),
           static_cast<uint32_t>(piece), static_cast<uint32_t>(rounds)};
-}
-
-// A fence at system scope takes longer the more blocks issue one, so each gets plenty to do.
-Cut SpreadChunked(const Args& args) {
-  const Layout& layout = args.layout;
-  uint64_t lanes = std::max(args.bytes / kFencedBlockBytes, kMinFencedBlocks);
-  if (!args.push)
-    return Spread(args, args.world, layout.stage_vectors, std::min<uint64_t>(lanes, layout.lanes));
-  // A push has one round.
-  const uint64_t max_piece = layout.slot_vectors / 2;
-  lanes = std::max(lanes, DivideUp(VectorsIn(args.bytes), max_piece * args.world));
-  return Spread(args, args.world, max_piece, std::min<uint64_t>(lanes, layout.lanes));
 }
 
 struct Tiling {
@@ -169,7 +156,9 @@ Plan MakePlan(Kernel kernel, Args& args) {
       args.cut = Spread(args, args.world, layout.slot_vectors / 2, layout.lanes);
       break;
     case Kernel::kChunked:
-      args.cut = SpreadChunked(args);
+      // A push fits the mailboxes, so it has one round.
+      args.cut = Spread(args, args.world,
+                        args.push ? layout.slot_vectors / 2 : layout.stage_vectors, layout.lanes);
       break;
     case Kernel::kRelayAllReduce:
     case Kernel::kRelayReduceScatter:

@@ -28,7 +28,7 @@ ALLFOLD_DEVICE PipeControl& PipeControlOf(const Args& args, int distance, uint32
 // One thread's watch over one wait. Until a wait is long, it costs an increment a poll.
 class Watchdog {
  public:
-  ALLFOLD_DEVICE bool IsDue() { return ++polls_ % kPollsPerCheck == 0; }
+  ALLFOLD_DEVICE bool IsDue() { return __builtin_expect(++polls_ % kPollsPerCheck, 1) == 0; }
 
   // Whether it has been due before.
   ALLFOLD_DEVICE bool is_long() const { return start_ != 0; }
