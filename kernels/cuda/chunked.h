@@ -111,14 +111,9 @@ class Chunked {
     const uint32_t number = lane_.NextBarrier();
     if (IsWorker()) ReduceDirectly(shared);
     AllowNextKernel();
-    // A peer that fails poisons its output. If that is its input too, a third rank may have read
-    // it.
-    const auto exposed = [&] {
-      return shared.inputs[lane_.RankAt(static_cast<int>(ThreadIndex()))] ==
-             shared.outputs[ThreadIndex()];
-    };
     if (!lane_.Barrier(number)) return;
-    if (lane_.is_speaker() && lane_.world() > 2 && exposed()) lane_.AwaitFlag(number);
+    // A peer that fails may poison its input, which a third rank may then have read.
+    if (lane_.is_speaker() && lane_.world() > 2) lane_.AwaitFlag(number);
     if (BlockIndex() == 0 && ThreadIndex() == 0) Add(&args_.state->progress.direct_calls, 1);
   }
 

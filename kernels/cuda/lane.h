@@ -35,9 +35,10 @@ namespace allfold::gpu {
 class Lane {
  public:
   // Returns once the input may be read. What is done before Enter overlaps the ticket's latency.
-  ALLFOLD_DEVICE Lane(const Args& args, Shared& shared, int world)
+  // A kernel that reads only the first of its arguments is quicker if it does not `fetch` them.
+  ALLFOLD_DEVICE Lane(const Args& args, Shared& shared, int world, bool fetch = true)
       : args_(args), shared_(*Pinned(&shared)), world_(world), left_(Pinned(&state().left)) {
-    TakeTicket();
+    TakeTicket(fetch);
     AwaitTurn();
   }
 
@@ -46,7 +47,7 @@ class Lane {
   template <typename Prepare>
   ALLFOLD_DEVICE Lane(const Args& args, Shared& shared, int world, Prepare prepare)
       : args_(args), shared_(shared), world_(world), left_(Pinned(&state().left)) {
-    TakeTicket();
+    TakeTicket(/*fetch=*/true);
     if (ThreadIndex() == 0) shared_.ticket = ticket_;
     prepare();
     AwaitTurn();
@@ -177,10 +178,10 @@ class Lane {
   }
 
  private:
-  ALLFOLD_DEVICE void TakeTicket() {
+  ALLFOLD_DEVICE void TakeTicket(bool fetch) {
     if (ThreadIndex() != 0) return;
-    ticket_ = FetchAdd(&state().ticket, kTicketStep);
-    FetchArguments();
+    ticket_ = FetchAdd(&state().ticket, kTicketStep, hint());
+    if (fetch) FetchArguments();
   }
 
   ALLFOLD_DEVICE void AwaitTurn() {

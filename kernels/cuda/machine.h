@@ -63,6 +63,9 @@ ALLFOLD_DEVICE T* Pinned(T* address) {
 ALLFOLD_PRIMITIVE Vec Load(const Vec* address);
 ALLFOLD_PRIMITIVE void Store(Vec* address, Vec value);
 
+// Brings a line into the L2 cache, and its page into the TLB. It is no access.
+ALLFOLD_PRIMITIVE void Prefetch(const void* address);
+
 // Strong accesses, at system scope.
 ALLFOLD_PRIMITIVE Vec LoadRelaxed(const Vec* address);
 ALLFOLD_PRIMITIVE uint32_t LoadRelaxed(const uint32_t* address);
@@ -81,6 +84,7 @@ ALLFOLD_PRIMITIVE void StoreRelaxed(Vec* address, Vec value, CacheHint hint);
 
 // Atomics on this GPU's own memory. A Fetch returns the old value.
 ALLFOLD_PRIMITIVE uint32_t FetchAdd(uint32_t* address, uint32_t value);
+ALLFOLD_PRIMITIVE uint32_t FetchAdd(uint32_t* address, uint32_t value, CacheHint hint);
 ALLFOLD_PRIMITIVE void Add(uint32_t* address, uint32_t value);
 ALLFOLD_PRIMITIVE void Add(uint32_t* address, uint32_t value, CacheHint hint);
 ALLFOLD_PRIMITIVE void Add(uint64_t* address, uint64_t value);

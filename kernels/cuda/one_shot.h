@@ -20,7 +20,11 @@ struct OneShot {
     const Tile tile(args, 1);
     const Buffer input = Buffer(args.input, args.bytes).From(tile.first).Now();
     const Buffer output = Buffer(args.output, args.bytes).From(tile.first).Now();
-    Lane lane(args, shared, Case::World(args));
+    if (WorkerIndex() == 0) {
+      Prefetch(args.output);
+      Prefetch(args.input);
+    }
+    Lane lane(args, shared, Case::World(args), /*fetch=*/false);
     Mailbox<Case> mailbox(args, lane, Case::NeedsEveryBit(args));
     Push<Case> push(args, mailbox, input, tile.vectors);
     lane.Greet();

@@ -114,6 +114,10 @@ ALLFOLD_PRIMITIVE void Store(Vec* address, Vec value) {
                : "memory");
 }
 
+ALLFOLD_PRIMITIVE void Prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 ALLFOLD_PRIMITIVE Vec LoadRelaxed(const Vec* address) {
   Vec value;
   asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
@@ -195,6 +199,15 @@ ALLFOLD_PRIMITIVE uint32_t FetchAdd(uint32_t* address, uint32_t value) {
   asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], %2;"
                : "=r"(old)
                : "l"(address), "r"(value)
+               : "memory");
+  return old;
+}
+
+ALLFOLD_PRIMITIVE uint32_t FetchAdd(uint32_t* address, uint32_t value, CacheHint hint) {
+  uint32_t old;
+  asm volatile("atom.relaxed.gpu.global.add.L2::cache_hint.u32 %0, [%1], %2, %3;"
+               : "=r"(old)
+               : "l"(address), "r"(value), "l"(static_cast<uint64_t>(hint))
                : "memory");
   return old;
 }

@@ -281,6 +281,11 @@ uint32_t LoadRelaxed(const uint32_t* address, CacheHint /*hint*/) { return LoadR
 void StoreRelaxed(Vec* address, Vec value, CacheHint /*hint*/) { StoreRelaxed(address, value); }
 void Add(uint32_t* address, uint32_t value, CacheHint /*hint*/) { Add(address, value); }
 
+uint32_t FetchAdd(uint32_t* address, uint32_t value, CacheHint /*hint*/) {
+  return FetchAdd(address, value);
+}
+void Prefetch(const void* /*address*/) {}
+
 void Fence() { Perform(CurrentBlock(), 0); }
 void StoreRelease(uint64_t* address, uint64_t value) {
   Fence();
