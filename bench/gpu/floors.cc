@@ -19,9 +19,21 @@ class PlainCopy : public Contender {
   }
 };
 
+struct Mover {
+  const char* name;
+  void (*copy)(const Rank& rank, const void* from, size_t bytes, void* to);
+};
+
+constexpr Mover kKernel = {"a kernel", LaunchUncachedCopy};
+constexpr Mover kEngine = {
+    "a copy engine", [](const Rank& rank, const void* from, size_t bytes, void* to) {
+      Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, rank.stream));
+    }};
+
 // To reduce N bytes through host memory, each of W ranks must write N: the shards that others add
-// up, and its own sum. It must read 2 N (W - 1) / W: their parts of its shard, and their sums. The
-// copy engines move just that, in both directions at once, and no rank waits for another.
+// up, and its own sum. It must read 2 N (W - 1) / W: their parts of its shard, and their sums. This
+// moves just that, in both directions at once, and no rank waits for another. Two copy engines in a
+// graph may take turns, so kernels get a try too.
 class LinkCopy : public Contender {
  public:
   explicit LinkCopy(Team& team) : team_(team), sharers_(team.shares_gpu() ? team.size() : 1) {}
@@ -38,17 +50,14 @@ class LinkCopy : public Contender {
       links_.push_back({DeviceMemory(host, cudaFreeHost), Allocate(up + down), NewStream(),
                         NewEvent(cudaEventDisableTiming)});
     });
-    return {{"copy engines", [this, up, down](const Rank& rank) {
-               if (rank.index % sharers_ != 0) return LaunchEmpty(rank);
-               const Link& link = links_[rank.index];
-               auto* host = static_cast<char*>(link.host.get());
-               auto* device = static_cast<char*>(link.device.get());
-               Follow(link, rank.stream, link.stream.get());
-               Check(cudaMemcpyAsync(host, device, up, cudaMemcpyDeviceToHost, rank.stream));
-               Check(cudaMemcpyAsync(device + up, host + up, down, cudaMemcpyHostToDevice,
-                                     link.stream.get()));
-               Follow(link, link.stream.get(), rank.stream);
-             }}};
+    std::vector<Variant> variants;
+    for (const Mover writer : {kEngine, kKernel}) {
+      for (const Mover reader : {kEngine, kKernel}) {
+        variants.push_back({std::string(writer.name) + " to the host, " + reader.name + " back",
+                            [=, this](const Rank& rank) { Copy(rank, writer, up, reader, down); }});
+      }
+    }
+    return variants;
   }
 
  private:
@@ -61,6 +70,20 @@ class LinkCopy : public Contender {
   static void Follow(const Link& link, cudaStream_t leader, cudaStream_t follower) {
     Check(cudaEventRecord(link.event.get(), leader));
     Check(cudaStreamWaitEvent(follower, link.event.get()));
+  }
+
+  void Copy(const Rank& rank, Mover writer, size_t up, Mover reader, size_t down) const {
+    if (rank.index % sharers_ != 0) return LaunchEmpty(rank);
+    const Link& link = links_[rank.index];
+    auto* host = static_cast<char*>(link.host.get());
+    auto* device = static_cast<char*>(link.device.get());
+    Rank beside;
+    beside.max_blocks = rank.max_blocks;
+    beside.stream = link.stream.get();
+    Follow(link, rank.stream, beside.stream);
+    writer.copy(rank, device, up, host);
+    reader.copy(beside, host + up, down, device + up);
+    Follow(link, beside.stream, rank.stream);
   }
 
   const Team& team_;

@@ -130,16 +130,18 @@ __global__ void Gate(volatile Signals* signals, uint32_t ticket, uint64_t nanose
 
 __global__ void Empty() {}
 
+template <bool kUncached>
 __global__ void __launch_bounds__(kThreads)
     Copy(const uint4* __restrict__ from, uint32_t vectors, uint4* __restrict__ to) {
+  const auto load = [&](uint32_t at) { return kUncached ? __ldcv(from + at) : from[at]; };
   const uint32_t stride = gridDim.x * blockDim.x;
   uint32_t i = blockIdx.x * blockDim.x + threadIdx.x;
   for (; i + (kCopyUnroll - 1) * stride < vectors; i += kCopyUnroll * stride) {
     uint4 values[kCopyUnroll];
-    for (int k = 0; k < kCopyUnroll; ++k) values[k] = from[i + k * stride];
+    for (int k = 0; k < kCopyUnroll; ++k) values[k] = load(i + k * stride);
     for (int k = 0; k < kCopyUnroll; ++k) to[i + k * stride] = values[k];
   }
-  for (; i < vectors; i += stride) to[i] = from[i];
+  for (; i < vectors; i += stride) to[i] = load(i);
 }
 
 // A block for each row, which it reads once and keeps in registers.
@@ -230,7 +232,13 @@ void LaunchEmpty(const Rank& rank) {
 }
 
 void LaunchCopy(const Rank& rank, const void* from, size_t bytes, void* to) {
-  Copy<<<Blocks(bytes / 16, rank.max_blocks), kThreads, 0, rank.stream>>>(
+  Copy<false><<<Blocks(bytes / 16, rank.max_blocks), kThreads, 0, rank.stream>>>(
+      static_cast<const uint4*>(from), bytes / 16, static_cast<uint4*>(to));
+  Check(cudaGetLastError());
+}
+
+void LaunchUncachedCopy(const Rank& rank, const void* from, size_t bytes, void* to) {
+  Copy<true><<<Blocks(bytes / 16, rank.max_blocks), kThreads, 0, rank.stream>>>(
       static_cast<const uint4*>(from), bytes / 16, static_cast<uint4*>(to));
   Check(cudaGetLastError());
 }

@@ -26,6 +26,9 @@ void LaunchEmpty(const Rank& rank);
 // An ordinary kernel, with no dependent launch, within the rank's share of the GPU.
 void LaunchCopy(const Rank& rank, const void* from, size_t bytes, void* to);
 
+// The same, but what it reads of host memory crosses the link every time.
+void LaunchUncachedCopy(const Rank& rank, const void* from, size_t bytes, void* to);
+
 // The second half of the unfused operation: adds the residual to `scratch`, and normalises.
 void LaunchAddAndNorm(const Rank& rank, const Case& what, bool dependent_launch);
 
