@@ -92,7 +92,8 @@ def sums() -> None:
 def fused_norms() -> None:
     from sglang.srt.layers import flashinfer_comm_fusion as fusion
 
-    own, groups = stand_ins.flashinfer().comm, {}
+    own = stand_ins.flashinfer().comm
+    groups: dict[bool, Any] = {}
     managers = {True: mock.Mock(), False: mock.Mock()}
     # These need FlashInfer, or a server's arguments.
     with (

@@ -139,7 +139,7 @@ def install_gpu() -> None:
 
 
 def flashinfer() -> Any:
-    """A package with FlashInfer's names for its fusions, which only records what it is asked to run."""
+    """A package with FlashInfer's names for its fusions, which only records the calls."""
     package: Any = ModuleType("flashinfer")
     package.__spec__ = importlib.machinery.ModuleSpec("flashinfer", None)
     names = [f"kARResidualRMSNorm{end}" for end in ("", "FP8Quant", "FP4Quant")]

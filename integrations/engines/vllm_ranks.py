@@ -138,7 +138,7 @@ def fused_norms() -> None:
     own = (package := stand_ins.flashinfer()).comm
     sys.modules.update({"flashinfer": package, "flashinfer.comm": own})
     with mock.patch.object(torch.ops, "_C", mock.Mock()):  # The passes name vLLM's kernels.
-        fusion = importlib.import_module("vllm.compilation.passes.fusion.allreduce_rms_fusion")
+        fusion: Any = importlib.import_module("vllm.compilation.passes.fusion.allreduce_rms_fusion")
     del sys.modules["flashinfer"], sys.modules["flashinfer.comm"]
     fusion.get_fi_ar_workspace = fusion.get_fi_ar_quant_workspace = mock.Mock()
     plain, fp8, fp4 = own.AllReduceFusionPattern
