@@ -304,9 +304,9 @@ typedef struct allfold_message {
 } allfold_message;
 
 /**
- * The norm of `allfold_comm_all_reduce_norm`. Set `size`, `weight` and `weight_dtype`; a zero in
- * any other field leaves its step out. The struct is in host memory, and what it points to is on the
- * communicator's device.
+ * The norm of `allfold_comm_all_reduce_norm`. Zero the whole struct first, as an initializer does.
+ * Then set `size`, `weight` and `weight_dtype`; a zero in any other field leaves its step out. The
+ * struct is in host memory, and what it points to is on the communicator's device.
  */
 typedef struct allfold_norm {
   /**

@@ -1,5 +1,7 @@
 // The collectives, their routes and their counters.
 #include <algorithm>
+#include <cstddef>
+#include <cstring>
 #include <string>
 
 #include "capi/boundary.h"
@@ -49,23 +51,29 @@ Shape NormShape(const Communicator& communicator, uint64_t rows, uint64_t hidden
       dtype);
 }
 
-// A program that was built with a later header may still ask for nothing new.
-void CheckSize(const allfold_norm& norm) {
+// The caller's struct may be of an earlier release or a later one. A field that one side lacks is
+// zero. So the struct must never have padding, which a caller need not zero, or outgrow kMostBytes.
+allfold_norm ReadNorm(const allfold_norm& given) {
+  constexpr size_t kLeastBytes = offsetof(allfold_norm, scales) + sizeof(float*);
   constexpr size_t kMostBytes = 256;
-  if (norm.size < sizeof(norm) || norm.size > kMostBytes) {
+  static_assert(sizeof(allfold_norm) == 4 * sizeof(void*) + 4 * sizeof(float));
+  if (given.size < kLeastBytes || given.size > kMostBytes) {
     throw allfold::Error(
         allfold::ErrorCode::kInvalidArgument,
-        "norm->size is " + std::to_string(norm.size) + "; it must be sizeof(allfold_norm)");
+        "norm->size is " + std::to_string(given.size) + "; it must be sizeof(allfold_norm)");
   }
-  const auto* const bytes = reinterpret_cast<const char*>(&norm);
-  if (std::any_of(bytes + sizeof(norm), bytes + norm.size, [](char byte) { return byte != 0; })) {
+  const size_t known = std::min(given.size, sizeof(allfold_norm));
+  const auto* const bytes = reinterpret_cast<const char*>(&given);
+  if (std::any_of(bytes + known, bytes + given.size, [](char byte) { return byte != 0; })) {
     throw allfold::Error(allfold::ErrorCode::kUnsupported,
                          "norm sets a field that only a later release of allfold has");
   }
+  allfold_norm norm{};
+  std::memcpy(&norm, bytes, known);
+  return norm;
 }
 
 allfold::NormForm FormOf(const allfold_norm& norm, const void* residual, const Shape& shape) {
-  CheckSize(norm);
   Shape weight;
   if (!SetType(norm.weight_dtype, weight)) {
     allfold::capi::RefuseValue("weight_dtype", norm.weight_dtype);
@@ -184,18 +192,19 @@ allfold_error* allfold_comm_all_reduce_norm(allfold_comm* comm, const void* inpu
   return Guard([&] {
     Communicator& communicator = Unwrap(comm);
     Shape shape = NormShape(communicator, rows, hidden_size, dtype);
-    shape.norm = FormOf(*NotNull(norm, "norm"), residual, shape);
+    const allfold_norm known = ReadNorm(*NotNull(norm, "norm"));
+    shape.norm = FormOf(known, residual, shape);
     communicator.Run(
         {.shape = shape,
          .input = input,
          .output = output,
          .norm = {.residual = residual,
-                  .weight = norm->weight,
+                  .weight = known.weight,
                   .residual_output = residual_output,
-                  .epsilon = norm->epsilon,
-                  .weight_offset = shape.norm.offsets_weight ? norm->weight_offset : -0.0F,
-                  .quantized_output = norm->quantized_output,
-                  .scales = norm->scales},
+                  .epsilon = known.epsilon,
+                  .weight_offset = shape.norm.offsets_weight ? known.weight_offset : -0.0F,
+                  .quantized_output = known.quantized_output,
+                  .scales = known.scales},
          .stream = stream});
   });
 }

@@ -1,7 +1,7 @@
 // The two ways in which the fused norm gets the ranks' sums of a tile. Making one starts its first
 // loads. The whole block then enters the lane and calls Send and Settle, and the workers sweep the
-// tile with Load and Get. No place of `output` is written before the same place of the input is
-// read.
+// tile with Load and Get. No place of an output is written before the same place of the input is
+// read, so the input may be `output` or the residual's.
 #ifndef ALLFOLD_KERNELS_CUDA_ROW_PUSH_H_
 #define ALLFOLD_KERNELS_CUDA_ROW_PUSH_H_
 

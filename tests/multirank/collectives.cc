@@ -265,7 +265,7 @@ SCENARIO(Arguments, RefusalsLeaveTheCommunicatorUsable, .cpu = "t2", .cuda = "t2
     refused_norm(nullptr, "norm is NULL");
     allfold_norm given{};
     refused_norm(&given, "sizeof(allfold_norm)");
-    given.size = sizeof(given);
+    given.size = 48;  // That of the first release, which every later one must take.
     refused_norm(&given, "weight_dtype is int8");
     given.weight_dtype = kFloat;
     refused_norm(&given, "weight is NULL");

@@ -137,9 +137,7 @@ class CudaBackend final : public Backend {
     cudaStream_t stream = device::AsStream(call.stream);
     gpu::Args shared = resources_->args;
     const uint64_t bytes = OutputBytes(call.shape, shared.world);
-    const Traits& traits = call.shape.traits();
-    const bool fused = traits.epilogue != Epilogue::kNone && algorithm == Algorithm::kTwoShot;
-    if (traits.reduces && !fused && MayGoDirect(algorithm, bytes, shared)) {
+    if (MayGoDirect(call.shape, algorithm, shared)) {
       if (const auto check =
               registry_.Locate(call.input, call.output, bytes, call.captured, shared)) {
         device::Check(gpu::LaunchRemapCheck(shared, *check, stream), "launching a collective");

@@ -6,18 +6,22 @@
 namespace allfold::cuda {
 namespace {
 
-gpu::Kernel AllReduceKernel(Algorithm algorithm, gpu::Args& args) {
+gpu::Kernel AllReduceKernel(const Shape& shape, Algorithm algorithm, gpu::Args& args) {
   if (algorithm == Algorithm::kOneShot) return gpu::Kernel::kOneShot;
   if (algorithm == Algorithm::kChunked) return gpu::Kernel::kChunked;
-  args.push = MayGoDirect(algorithm, args.bytes, args);
+  args.push = MayGoDirect(shape, algorithm, args);
   return args.push ? gpu::Kernel::kChunked : gpu::Kernel::kTwoShot;
 }
 
 }  // namespace
 
-bool MayGoDirect(Algorithm algorithm, uint64_t bytes, const gpu::Args& args) {
+bool MayGoDirect(const Shape& shape, Algorithm algorithm, const gpu::Args& args) {
+  if (!shape.traits().reduces) return false;
+  const uint64_t bytes = OutputBytes(shape, args.world);
   if (algorithm != Algorithm::kTwoShot) return algorithm == Algorithm::kChunked && bytes != 0;
-  return bytes > args.layout.push_only_bytes &&
+  // A norm that is pushed saves a kernel, which with more than two ranks is worth twice the size.
+  const bool saves_kernel = shape.traits().epilogue == Epilogue::kRmsNorm && args.world > 2;
+  return (saves_kernel ? bytes / 2 : bytes) > args.layout.push_only_bytes &&
          bytes <= gpu::Capacity(gpu::Kernel::kTwoShot, args.layout, args.world);
 }
 
@@ -46,13 +50,13 @@ gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args) {
   if (traits.scatters || traits.to_root) return gpu::Kernel::kReduceScatter;
   if (traits.epilogue == Epilogue::kRmsNorm) {
     gpu::SetNorm(shape.norm, call.norm, args);
-    if (algorithm != Algorithm::kChunked) {
+    if (!MayGoDirect(shape, algorithm, args)) {
       const gpu::Kernel fused = algorithm == Algorithm::kOneShot ? gpu::Kernel::kOneShotRmsNorm
                                                                  : gpu::Kernel::kTwoShotRmsNorm;
       if (gpu::FitsFusedNorm(fused, args)) return fused;
     }
   }
-  return AllReduceKernel(algorithm, args);
+  return AllReduceKernel(shape, algorithm, args);
 }
 
 uint32_t DescribeBatch(const Call& call, gpu::BatchArgs& args) {

@@ -15,8 +15,8 @@
 
 namespace allfold::cuda {
 
-// Whether a call of this size would use registered buffers in place.
-bool MayGoDirect(Algorithm algorithm, uint64_t bytes, const gpu::Args& args);
+// Whether the call would use registered buffers in place.
+bool MayGoDirect(const Shape& shape, Algorithm algorithm, const gpu::Args& args);
 
 // Fills in the call's part of `args`, and returns the kernel that moves its data.
 gpu::Kernel Describe(const Call& call, Algorithm algorithm, gpu::Args& args);

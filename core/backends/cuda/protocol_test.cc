@@ -152,6 +152,10 @@ class Ranks {
       threads.emplace_back([this, rank] {
         for (const Step& step : steps[rank]) {
           gpu::Args args = gpus.ArgsOf(rank);
+          // As on separate GPUs, where every two-shot norm is fused.
+          if (step.call.norm.weight != nullptr && !step.registered) {
+            args.layout.push_only_bytes = UINT64_MAX;
+          }
           if (step.registered) {
             args.input_region = gpus.Register(rank, 0, step.call.input);
             args.output_region = gpus.Register(rank, 1, step.call.output);
@@ -431,6 +435,16 @@ TEST(Protocol, EveryFormOfTheNormByEveryKernel) {
   ranks.RunAndCheck();
 }
 
+TEST(Protocol, ALargeTwoShotNormGoesDirectWhereRanksShareAGpu) {
+  Ranks ranks({.world = 3, .lane_bytes = 64 << 10, .seed = 17});
+  for (const uint64_t rows : {4, 5}) {
+    ranks.Add(Norm(rows, 256), {.algorithm = Algorithm::kTwoShot, .registered = 255, .form = 17});
+  }
+  ranks.RunAndCheck();
+  EXPECT_EQ(ranks.launched.front().variant.kernel, gpu::Kernel::kTwoShotRmsNorm);
+  EXPECT_EQ(ranks.gpus.DirectCalls(0), 1U);
+}
+
 TEST(Protocol, AFailedNormPoisonsEveryOutput) {
   for (const Algorithm algorithm : kAlgorithms) {
     Ranks ranks({.world = 3, .lane_bytes = 64 << 10, .seed = 16});
@@ -515,10 +529,11 @@ TEST(Protocol, ARankWithoutClustersNormalisesBesideThoseWithThem) {
                                              {1999, Algorithm::kTwoShot}}) {
       ranks.Add(Norm(1, columns, DType::kBfloat16),
                 {.algorithm = algorithm, .in_place = columns % 2 == 0, .form = 2});
+      gpu::Args args = ranks.gpus.ArgsOf(1);
+      args.layout.push_only_bytes = UINT64_MAX;
       int launches = 0;
       ForEachLaunch(
-          ranks.steps[1].back().call, algorithm, ranks.gpus.ArgsOf(1),
-          [](const gpu::Plan&) { return false; },
+          ranks.steps[1].back().call, algorithm, args, [](const gpu::Plan&) { return false; },
           [&](const gpu::Plan& plan, const gpu::Args&) { launches += plan.cluster == 1 ? 1 : 0; });
       ASSERT_EQ(launches, 2);
     }
