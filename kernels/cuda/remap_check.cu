@@ -42,23 +42,32 @@ __device__ bool HoldsOtherBytes(const RemapCheck::Range& range, uint64_t alias) 
   return difference != 0;
 }
 
-// A proxy fence would make sure that the mark is seen, but takes microseconds. Without one the
-// worst that can happen is a staged call.
+// The mark is the address, so that two pages that have changed places cannot vouch for each other.
+// A proxy fence would make sure that it is seen, but takes microseconds. Without one the worst that
+// can happen is a staged call.
+template <typename Word>
+__device__ bool ShowsMark(uint64_t address, uint64_t alias) {
+  volatile Word& own = *BitCast<Word*>(address);
+  const volatile Word& seen = *BitCast<Word*>(alias);
+  const Word value = own;
+  const auto mark = static_cast<Word>(seen == static_cast<Word>(address) ? ~address : address);
+  own = mark;
+  __threadfence();
+  const bool shown = seen == mark;
+  __threadfence();
+  own = value;  // In place, the output is the input.
+  return shown;
+}
+
 __device__ bool IsOtherMemory(const RemapCheck::Range& range, uint64_t alias, uint64_t stride) {
   const uint64_t end = range.address + range.bytes;
   bool other = false;
   for (uint64_t page = (range.address & ~(stride - 1)) + threadIdx.x * stride; page < end;
        page += kThreads * stride) {
-    const uint64_t offset = page > range.address ? page - range.address : 0;
-    volatile uint8_t& own = *BitCast<uint8_t*>(range.address + offset);
-    const volatile uint8_t& seen = *BitCast<uint8_t*>(alias + offset);
-    const uint8_t value = own;
-    const uint8_t mark = ~seen;
-    own = mark;
-    __threadfence();
-    other |= seen != mark;
-    __threadfence();
-    own = value;  // In place, the output is the input.
+    const uint64_t at = page > range.address ? page : range.address;
+    const uint64_t there = alias + (at - range.address);
+    other |= !(end - at >= sizeof(uint64_t) ? ShowsMark<uint64_t>(at, there)
+                                            : ShowsMark<uint8_t>(at, there));
   }
   return other;
 }

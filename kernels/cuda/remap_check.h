@@ -5,7 +5,7 @@
 // own entry in their Region, and this kernel compares the two. If they differ it clears the
 // region's key, and the call that follows is staged.
 //
-// The output is about to be overwritten, so a byte of each mapping is marked and looked for in the
+// The output is about to be overwritten, so a word of each mapping is marked and looked for in the
 // second one. Others may be reading the input, so it is compared whole: equal bytes give the right
 // result, whichever pages hold them.
 #ifndef ALLFOLD_KERNELS_CUDA_REMAP_CHECK_H_

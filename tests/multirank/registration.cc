@@ -109,6 +109,11 @@ class Expandable {
       if (rank_.is_last()) segment_->Replace(page);
     });
   }
+  void SwapOnLastRank(size_t page, size_t other) {
+    rank_.Quietly([&] {
+      if (rank_.is_last()) segment_->Swap(page, other);
+    });
+  }
   void SetRegistered(const Comm& comm, bool registered) const {
     rank_.Quietly([&] {
       Must(registered ? allfold_comm_register_buffer(comm.get(), memory_->data(), memory_->size())
@@ -161,6 +166,20 @@ SCENARIO(Registration, RemappedPagesMakeReplaysStaged, .cuda = "t3 p2") {
     }
     Clear(comm);
   }
+}
+
+// Both pages hold nothing but the output's poison, so their contents do not tell them apart.
+SCENARIO(Registration, SwappedPagesAreStagedUntilTheyAreBack, .cuda = "t2") {
+  Comm comm = JoinChunked(rank);
+  Expandable segment(rank);
+  Batch batch(comm, {Expandable::kAcrossPages}, segment.memory());
+  const auto graph = CaptureInScope(comm, batch);
+  ExpectDirect(1, comm, batch, graph.get());
+  segment.SwapOnLastRank(3, 4);
+  ExpectDirect(0, comm, batch, graph.get());
+  segment.SwapOnLastRank(3, 4);
+  CaptureInScope(comm, batch);
+  ExpectDirect(1, comm, batch, graph.get());
 }
 
 SCENARIO(Registration, RemappedPagesMakeEagerCallsStaged, .cuda = "t2 p2") {

@@ -172,11 +172,11 @@ ExpandableSegment::ExpandableSegment(int device, size_t pages) : device_(device)
   Driver<decltype(cuMemAddressReserve)>("cuMemAddressReserve", &address, 2 * pages * kPageBytes, 0,
                                         0, 0);
   data_ = reinterpret_cast<uint8_t*>(address);
-  for (size_t page = 0; page < pages; ++page) Map(page);
+  for (size_t page = 0; page < pages; ++page) Create(page);
 }
 
 ExpandableSegment::~ExpandableSegment() {
-  for (size_t page = 0; page < handles_.size(); ++page) Unmap(page);
+  for (size_t page = 0; page < handles_.size(); ++page) Release(page);
   Driver<decltype(cuMemAddressFree)>("cuMemAddressFree", reinterpret_cast<CUdeviceptr>(data_),
                                      2 * handles_.size() * kPageBytes);
 }
@@ -184,25 +184,39 @@ ExpandableSegment::~ExpandableSegment() {
 void ExpandableSegment::Replace(size_t page) {
   std::vector<uint8_t> contents(kPageBytes);
   Cuda(cudaMemcpy(contents.data(), data_ + page * kPageBytes, kPageBytes, cudaMemcpyDefault));
-  Unmap(page);
-  Map(page);
+  Release(page);
+  Create(page);
   Cuda(cudaMemcpy(data_ + page * kPageBytes, contents.data(), kPageBytes, cudaMemcpyDefault));
   Cuda(cudaStreamSynchronize(nullptr));
 }
 
-void ExpandableSegment::Map(size_t page) {
+void ExpandableSegment::Swap(size_t page, size_t other) {
+  for (const size_t each : {page, other}) {
+    Driver<decltype(cuMemUnmap)>(
+        "cuMemUnmap", reinterpret_cast<CUdeviceptr>(data_ + each * kPageBytes), kPageBytes);
+  }
+  std::swap(handles_[page], handles_[other]);
+  for (const size_t each : {page, other}) Map(each);
+}
+
+void ExpandableSegment::Create(size_t page) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
   properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device_};
-  const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  const auto address = reinterpret_cast<CUdeviceptr>(data_ + page * kPageBytes);
   Driver<decltype(cuMemCreate)>("cuMemCreate", &handles_[page], kPageBytes, &properties, 0);
+  Map(page);
+}
+
+void ExpandableSegment::Map(size_t page) {
+  const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device_},
+                               CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  const auto address = reinterpret_cast<CUdeviceptr>(data_ + page * kPageBytes);
   Driver<decltype(cuMemMap)>("cuMemMap", address, kPageBytes, 0, handles_[page], 0);
   Driver<decltype(cuMemSetAccess)>("cuMemSetAccess", address, kPageBytes, &access, 1);
 }
 
-void ExpandableSegment::Unmap(size_t page) {
+void ExpandableSegment::Release(size_t page) {
   Driver<decltype(cuMemUnmap)>(
       "cuMemUnmap", reinterpret_cast<CUdeviceptr>(data_ + page * kPageBytes), kPageBytes);
   Driver<decltype(cuMemRelease)>("cuMemRelease", handles_[page]);

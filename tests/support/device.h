@@ -93,10 +93,13 @@ class ExpandableSegment {
   uint8_t* data() const { return data_; }
   // Puts a new allocation, with the same contents, at the page's addresses.
   void Replace(size_t page);
+  // Maps each of the two allocations at the other's addresses.
+  void Swap(size_t page, size_t other);
 
  private:
+  void Create(size_t page);
   void Map(size_t page);
-  void Unmap(size_t page);
+  void Release(size_t page);
 
   int device_;
   uint8_t* data_ = nullptr;

@@ -54,6 +54,7 @@ Memory::Memory(int device, const Stream&, size_t bytes, MemoryKind) : size_(Whol
 ExpandableSegment::ExpandableSegment(int device, size_t) : device_(device) { NeedCuda(); }
 ExpandableSegment::~ExpandableSegment() {}  // NOLINT(modernize-use-equals-default)
 void ExpandableSegment::Replace(size_t) { NeedCuda(); }
+void ExpandableSegment::Swap(size_t, size_t) { NeedCuda(); }
 
 Graph::Graph(const Stream& stream, Work work, CaptureMode)
     : stream_(stream), work_(std::move(work)) {}
