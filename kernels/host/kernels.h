@@ -21,7 +21,8 @@ Isa BestIsa();
 const char* NameOf(Isa isa);
 
 // Folds `bytes` of each source, in order, into `output` and into each of `copies`. Any of those
-// may equal a source. The copies, or with none the sources, may be in other cores' caches.
+// may equal a source. What is written, and with no copies the sources, may be in other cores'
+// caches.
 void Reduce(Isa isa, DType dtype, ReduceOp op, std::span<const std::byte* const> sources,
             size_t bytes, std::byte* output, std::span<std::byte* const> copies = {});
 

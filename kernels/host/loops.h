@@ -40,6 +40,8 @@ struct Reduction {
 
 // Asks for one block. A line from another core takes longer than the processor looks ahead.
 inline void Prefetch(const Reduction& reduction, size_t at) {
+  PrefetchForWriting(reduction.output + at);
+  PrefetchForWriting(reduction.output + at + kCacheLineBytes);
   for (size_t copy = 0; copy < reduction.copy_count; ++copy) {
     PrefetchForWriting(reduction.copies[copy] + at);
     PrefetchForWriting(reduction.copies[copy] + at + kCacheLineBytes);

@@ -29,7 +29,7 @@ std::vector<T> FromBytes(const std::string& bytes) {
 }
 
 // The check for remapping takes about as long as staging this much, over all ranks.
-constexpr uint64_t kMinCheckedBytes = uint64_t{8} << 20;
+constexpr uint64_t kMinCheckedBytes = uint64_t{16} << 20;
 
 bool HasIpcHandle(const void* data) {
   const auto allocation = device::FindAllocation(data);

@@ -126,6 +126,7 @@ class Runner {
     if (bytes_ < kMinDirectBytes || windows == nullptr || size_ == 1 || !sends_) return {};
     // To share out its additions, a reduction to a root would need an output on every rank.
     if (ReducesWhole() && call_.shape.traits().to_root) return {};
+    if (ReducesWhole() && algorithm_ == Algorithm::kOneShot) return {};  // It has only one round.
     const auto input = windows->Find(input_, bytes_);
     if (!input) return {};
     if (!ReducesWhole()) return Offer{*input, {}};
