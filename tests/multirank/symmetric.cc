@@ -53,7 +53,10 @@ void MustGoDirect(uint64_t calls, Comm& comm, Batch& batch, const Graph* graph =
   const uint64_t before = comm.DirectCalls();
   graph == nullptr ? batch.Run(where) : batch.Replay(*graph, where);
   const uint64_t direct = comm.DirectCalls() - before;
-  if (comm.owner().on_nccl() || comm.owner().on_ucx() || comm.owner().in_host_memory()) calls = 0;
+  const allfold_backend backend =
+      comm.RouteOf(kDirect.collective, kDirect.count, kDirect.dtype()).backend;
+  const bool reaches = backend == ALLFOLD_BACKEND_HOST || backend == ALLFOLD_BACKEND_CUDA;
+  if (!reaches || comm.owner().in_host_memory()) calls = 0;
   Require(direct == calls, Text(calls, " direct calls, not ", direct), where);
 }
 
