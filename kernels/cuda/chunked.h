@@ -70,7 +70,8 @@ class Chunked {
 
   ALLFOLD_DEVICE Chunked(const Args& args, Lane& lane) : args_(args), lane_(lane) {}
 
-  // For thread d, this rank's buffers as the rank d on sees them. Only the host writes the table.
+  // For thread d, this rank's buffers as the rank d on sees them. The table is written by the host,
+  // and by remap_check.h, whose kernel has ended before this one starts.
   static ALLFOLD_DEVICE Vec Offer(const Args& args) {
     if (!IsRegistered(args) || IsWorker()) return {};
     SyncWarp();  // After the ticket, so that the host waits for whoever saw an entry that it
