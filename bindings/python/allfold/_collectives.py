@@ -134,19 +134,47 @@ class Collectives(Resource):
             raise InvalidArgumentError("x has no dimension to normalise")
         factors = read_weight(weight, device, value, source)
         normed, target = in_place_output(x, "x", source, out, "out", device, value)
-        sources, targets = [source, factors], {"out": target}
-        summed = addend = None
+        summed = addend = sum_target = None
         if residual is not None:
-            sources.append(addend := read_input(residual, "residual", device, value, source, shape))
-            summed, targets["residual_out"] = in_place_output(
+            addend = read_input(residual, "residual", device, value, source, shape)
+            summed, sum_target = in_place_output(
                 residual, "residual", addend, residual_out, "residual_out", device, value
             )
         elif residual_out is not None:
-            summed, targets["residual_out"] = read_output(
+            summed, sum_target = read_output(
                 x, residual_out, "residual_out", device, value, source, shape
             )
+        rows, code = source.count // (shape[-1] or 1), source.dtype.code
+        plain = quantized_out is None and scale is None and scales_out is None
+
+        # The commonest form spares itself the struct and the lists.
+        if addend and sum_target and plain and factors.dtype is source.dtype and not weight_offset:
+            if type(target) is StagedOperand or type(sum_target) is StagedOperand:
+                check_apart({"out": target, "residual_out": sum_target})
+            arguments: tuple[Any, ...] = (
+                source.address,
+                addend.address,
+                factors.address,
+                rows,
+                shape[-1],
+                code,
+                float(epsilon),
+                value,
+                target.address,
+                sum_target.address,
+            )
+            function = c.allfold_comm_all_reduce_rms_norm
+            self._run(
+                function, arguments, stream, value, source, addend, factors, target, sum_target
+            )
+            target.deliver()
+            sum_target.deliver()
+            return normed, summed
+
+        sources = [source, factors, addend] if addend else [source, factors]
+        targets = {"out": target, "residual_out": sum_target} if sum_target else {"out": target}
         fp8 = c.ALLFOLD_QUANTIZATION_NONE, 0, 0
-        if quantized_out is not None or scale is not None or scales_out is not None:
+        if not plain:
             kind, codes, scales = read_fp8(quantized_out, scale, scales_out, device, value, source)
             fp8, targets["quantized_out"] = (kind, codes.address, scales.address), codes
             if scales_out is None:
@@ -155,20 +183,20 @@ class Collectives(Resource):
                 targets["scales_out"] = scales
         if StagedOperand in map(type, targets.values()):
             check_apart(targets)
-
-        sizes = source.count // (shape[-1] or 1), shape[-1], source.dtype.code
-        results = value, target.address, 0 if summed is None else targets["residual_out"].address
-        arguments: tuple[Any, ...]
-        if addend and factors.dtype is source.dtype and not (weight_offset or fp8[0]):
-            function = c.allfold_comm_all_reduce_rms_norm  # It spares the packing.
-            arguments = addend.address, factors.address, *sizes, float(epsilon)
-        else:
-            function = c.allfold_comm_all_reduce_norm
-            numbers = factors.dtype.code, float(weight_offset), float(epsilon)
-            norm = NORM.pack(NORM.size, factors.address, *numbers, *fp8)
-            arguments = addend.address if addend else 0, norm, *sizes
+        numbers = factors.dtype.code, float(weight_offset), float(epsilon)
+        arguments = (
+            source.address,
+            addend.address if addend else 0,
+            NORM.pack(NORM.size, factors.address, *numbers, *fp8),
+            rows,
+            shape[-1],
+            code,
+            value,
+            target.address,
+            sum_target.address if sum_target else 0,
+        )
         operands = *sources, *targets.values()
-        self._run(function, (source.address, *arguments, *results), stream, value, *operands)
+        self._run(c.allfold_comm_all_reduce_norm, arguments, stream, value, *operands)
         for written in targets.values():
             written.deliver()
         return normed, summed
