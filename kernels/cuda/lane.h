@@ -37,7 +37,7 @@ class Lane {
   // Returns once the input may be read. What is done before Enter overlaps the ticket's latency.
   // A kernel that reads only the first of its arguments is quicker if it does not `fetch` them.
   ALLFOLD_DEVICE Lane(const Args& args, Shared& shared, int world, bool fetch = true)
-      : args_(args), shared_(*Pinned(&shared)), world_(world), left_(Pinned(&state().left)) {
+      : args_(args), shared_(shared), world_(world), left_(Pinned(&state().left)) {
     TakeTicket(fetch);
     AwaitTurn();
   }

@@ -27,12 +27,11 @@ struct OneShot {
     Lane lane(args, shared, Case::World(args), /*fetch=*/false);
     Mailbox<Case> mailbox(args, lane, Case::NeedsEveryBit(args));
     Push<Case> push(args, mailbox, input, tile.vectors);
-    lane.Greet();
+    lane.Enter();
     if (lane.ok()) {
       push.SendToAll();
       push.ReduceAll([&](int, uint32_t at, Vec result) { output.Set(at, result); });
     }
-    lane.AwaitGreetings();
     lane.Leave([&] { PoisonTiles<Case::kWhole>(args, 1); });
   }
 };
