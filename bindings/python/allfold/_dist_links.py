@@ -10,7 +10,13 @@ import torch.distributed as dist
 from allfold._communicator import Communicator
 from allfold._dist_lanes import CpuLane, GpuLane
 from allfold._dist_messages import CpuMessages, GpuMessages
-from allfold._errors import InvalidArgumentError, InvalidStateError, UnsupportedError
+from allfold._errors import (
+    AbortedError,
+    Error,
+    InvalidArgumentError,
+    InvalidStateError,
+    UnsupportedError,
+)
 from allfold._joining import join, timeout_of, variable
 from allfold._store import StoreGather
 
@@ -116,6 +122,10 @@ class Links:
         return self.gpu
 
     def abort(self, reason: str) -> None:
+        self._abort_all(reason)
+        self.close()
+
+    def _abort_all(self, reason: str) -> None:
         self._closed = True
         if self.cpu is not None:
             self.cpu.comm.abort(reason)
@@ -123,12 +133,19 @@ class Links:
         for lane in self.gpu_lanes:
             if lane.comm is not None:
                 lane.comm.abort(reason)
-        self.close()
 
     def close(self) -> None:
         """Lets the collectives finish, and releases everything."""
         if self._process != os.getpid():
             return
+        if self.cpu is not None and not self._closed:
+            # A peer aborts its communicators in turn, and would blame this rank for leaving one.
+            try:
+                self.cpu.comm.check()
+            except AbortedError as error:
+                self._abort_all(str(error))
+            except Error:
+                pass  # It has reached the caller, or no longer matters.
         if self.cpu is not None:
             self._cpu_messages.close()  # First, as a peer that waits for one holds up the rest.
         if self.gpu is not None:

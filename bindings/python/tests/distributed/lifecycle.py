@@ -7,6 +7,7 @@ import threading
 import time
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -144,7 +145,14 @@ def check_abort(rank: Rank) -> None:
         reduces(rank, None, [0, 1, 2])
         dist.barrier()
         work = dist.irecv(rank.poisoned(3), 0)
-        dist.distributed_c10d._abort_process_group()
+        abort = allfold.Communicator.abort
+
+        def slowly(comm: allfold.Communicator, reason: str) -> None:
+            abort(comm, reason)
+            time.sleep(0.1)  # The peers leave before the next communicator is aborted.
+
+        with mock.patch.object(allfold.Communicator, "abort", slowly):
+            dist.distributed_c10d._abort_process_group()
         with fails("abort|destroyed|closed"):
             work.wait()
     else:
