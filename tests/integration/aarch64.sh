@@ -37,5 +37,5 @@ status=0
 bazel test --test_timeout=1800 "${flags[@]}" "${tests[@]}" || status=1
 # qemu-user ignores MADV_DONTFORK, so a forked child keeps the ranks' memory.
 MULTIRANK_PATIENCE=10 bazel run "${flags[@]}" //tests/multirank:suite -- 'cpu_threads3.*' 'cpu_processes2.*' \
-  '!*.Long_*' '!*.Process_AForkedChildCanOnlyFree' || status=1
+  '!*.Long_*' '!*.Process_AForkedChildCanOnlyFree*' || status=1
 exit "$status"
