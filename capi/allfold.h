@@ -203,7 +203,7 @@ enum allfold_backend
 {
   /** Shared memory between CPU ranks. */
   ALLFOLD_BACKEND_HOST = 0,
-  /** allfold's own kernels, over peer memory. */
+  /** allfold's own kernels, over peer memory or through host memory. */
   ALLFOLD_BACKEND_CUDA = 1,
   ALLFOLD_BACKEND_NCCL = 2,
   /** UCX, between CPU ranks that are on several machines or number more than 64. */

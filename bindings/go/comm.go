@@ -51,9 +51,10 @@ func newComm(pointer uintptr, parent *Comm, kin *family) *Comm {
 	return c
 }
 
-// Close releases this rank's end, and never waits for a peer. If calls are in flight it aborts the
-// communicator and waits for them to return. Work already on a stream still finishes, and on the CPU
-// requests that are not done fail. Close is idempotent, accepts nil, and returns nil.
+// Close releases this rank's end, and needs no peer, though it may give data that is on its way a
+// moment to leave. If calls are in flight it aborts the communicator and waits for them to return.
+// Work already on a stream still finishes, and on the CPU requests that are not done fail. Close is
+// idempotent, accepts nil, and returns nil.
 func (c *Comm) Close() error {
 	if c == nil || c.freed == nil {
 		return nil

@@ -7,7 +7,7 @@ filegroup(
         "Cargo.toml",
         "build.rs",
     ],
-    visibility = ["//visibility:public"],
+    visibility = ["//:__subpackages__"],
 )
 
 [

@@ -20,7 +20,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Where the library hands calls to NCCL by default, on separate GPUs.
+// Where the library hands calls to NCCL by default, on NVLink.
 constexpr uint64_t kDefaultMaxSize = uint64_t{8} << 20;
 
 // NCCL has no timeout, and a peer may compile for hours. A death is noticed without one.

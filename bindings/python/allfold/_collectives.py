@@ -9,7 +9,7 @@ from allfold._arrays import FRAMEWORKS, in_place_output, read_input, read_output
 from allfold._dtypes import BYTE, DType, at_odd_address, code_with_shape, not_reducible
 from allfold._errors import InvalidArgumentError
 from allfold._handle import Resource
-from allfold._names import OPS, SUM, Op
+from allfold._names import OPS, SUM, AnyOp
 from allfold._norm import NORM, check_apart, read_fp8, read_weight
 from allfold._operand import Operand, StagedOperand, read_only, refuse_operator
 from allfold._streams import OwnStream, stream_or_current, stream_value
@@ -66,11 +66,11 @@ class Collectives(Resource):
 
     @overload
     def all_reduce(
-        self, x: Array, out: None = None, *, op: Op = "sum", stream: Any = None
+        self, x: Array, out: None = None, *, op: AnyOp = "sum", stream: Any = None
     ) -> Array: ...
     @overload
-    def all_reduce(self, x: Any, out: Array, *, op: Op = "sum", stream: Any = None) -> Array: ...
-    def all_reduce(self, x: Any, out: Any = None, *, op: Op = "sum", stream: Any = None) -> Any:
+    def all_reduce(self, x: Any, out: Array, *, op: AnyOp = "sum", stream: Any = None) -> Array: ...
+    def all_reduce(self, x: Any, out: Any = None, *, op: AnyOp = "sum", stream: Any = None) -> Any:
         """Reduces the ranks' `x` into `out`, by default `x` itself, and returns that."""
         # The commonest call does itself what the others leave to `_begin` and `read_output`.
         value = stream if stream is None or type(stream) is int else stream_value(stream)
@@ -218,7 +218,7 @@ class Collectives(Resource):
         return out
 
     def reduce_scatter(
-        self, x: Array, out: Any = None, *, op: Op = "sum", stream: Any = None
+        self, x: Array, out: Any = None, *, op: AnyOp = "sum", stream: Any = None
     ) -> Array:
         """Reduces the ranks' [n * M, ...], and returns this rank's part, [M, ...]."""
         source, value = self._begin(x, stream)
@@ -253,7 +253,7 @@ class Collectives(Resource):
         return out
 
     def reduce(
-        self, x: Array, out: Any = None, *, op: Op = "sum", root: int = 0, stream: Any = None
+        self, x: Array, out: Any = None, *, op: AnyOp = "sum", root: int = 0, stream: Any = None
     ) -> Array | None:
         """Reduces the ranks' `x` into the `out` of `root`, by default `x`, and returns that.
 

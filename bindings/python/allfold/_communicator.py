@@ -146,9 +146,10 @@ class Communicator(Messages):
         return self
 
     def close(self) -> None:
-        """Releases this rank's end without waiting. A call blocked in another thread is aborted.
+        """Releases this rank's end, and needs no peer. A call blocked in another thread is aborted.
 
-        On the CPU, requests that are not done fail.
+        It may give data that is on its way a moment to leave. On the CPU, requests that are not
+        done fail.
         """
         handle, self._handle = self._handle, None
         if handle is not None:

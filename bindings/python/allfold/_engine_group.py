@@ -25,7 +25,7 @@ from allfold._torch_join import from_store
 # Ranks arrive straight from a collective of the engine's, so one that is this late is not coming.
 _ROLL_CALL_SECONDS = 60.0
 _TIMEOUT = "30m"  # One rank may compile for that long while the others wait for it.
-_MAX_SIZE = 8 << 20  # The default of native_max_size on separate GPUs.
+_MAX_SIZE = 8 << 20  # The default of native_max_size on NVLink.
 _DTYPES = {torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int32, torch.int64}
 
 

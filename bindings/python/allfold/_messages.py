@@ -247,13 +247,13 @@ class Messages(Collectives):
         return batch.received
 
     def isend(self, x: Any, peer: int, *, stream: Any = None) -> Request:
-        """A `send` that neither blocks nor holds up the stream."""
+        """A `send` that returns at once. `Request` says when it starts."""
         batch = _Batch(self, stream)
         batch.add_send(x, peer, "x")
         return self._start(batch, stream)
 
     def ireceive(self, out: Any, peer: int, *, stream: Any = None) -> Request:
-        """A `receive` that neither blocks nor holds up the stream."""
+        """A `receive` that returns at once. `Request` says when it starts."""
         batch = _Batch(self, stream)
         batch.add_receive(out, peer, "out")
         return self._start(batch, stream)
@@ -261,5 +261,5 @@ class Messages(Collectives):
     def isend_receive(
         self, sends: Pairs = (), receives: Pairs = (), *, stream: Any = None
     ) -> Request:
-        """A `send_receive` that neither blocks nor holds up the stream."""
+        """A `send_receive` that returns at once. `Request` says when it starts."""
         return self._start(_Batch(self, stream).add(sends, receives), stream)

@@ -14,7 +14,8 @@ class _ReduceOp(Protocol):
     def __index__(self) -> int: ...
 
 
-Op = Literal["sum", "prod", "max", "min", "avg", "band", "bor", "bxor"] | _ReduceOp
+Op = Literal["sum", "prod", "max", "min", "avg", "band", "bor", "bxor"]
+AnyOp = Op | _ReduceOp
 CPU: int = c.ALLFOLD_DEVICE_CPU
 
 

@@ -122,6 +122,10 @@ class Ledger:
 class Request:
     """Messages that are on their way. Leave their arrays alone until it is done or joined.
 
+    On the CPU they start at once. On a GPU a rank's requests are held until one is waited for,
+    tested or joined, or the rank next sends or receives without a request. So make none there whose
+    peer waits for a later call of this rank.
+
     Dropping it neither blocks nor cancels it. Closing its communicator fails it.
     """
 

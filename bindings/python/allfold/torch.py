@@ -13,7 +13,7 @@ from torch import Tensor
 
 from allfold import _dist_group
 from allfold._communicator import Communicator
-from allfold._names import Op, op_name
+from allfold._names import AnyOp, op_name
 from allfold._torch_join import from_process_group, from_store
 from allfold._torch_operators import without_gradient
 from allfold._torch_pool import memory_pool
@@ -42,11 +42,11 @@ __all__ = [
 _dist_group.register()
 
 
-def _name(op: Op) -> str:
+def _name(op: AnyOp) -> str:
     return op if isinstance(op, str) else op_name(op)
 
 
-def all_reduce(comm: Communicator, x: Tensor, op: Op = "sum") -> Tensor:
+def all_reduce(comm: Communicator, x: Tensor, op: AnyOp = "sum") -> Tensor:
     """The reduction of the ranks' `x`."""
     return without_gradient(torch.ops.allfold.all_reduce.default(x, _name(op), comm._key), x)
 
@@ -102,7 +102,7 @@ def all_gather(comm: Communicator, x: Tensor) -> Tensor:
     return without_gradient(torch.ops.allfold.all_gather.default(x, comm.world_size, comm._key), x)
 
 
-def reduce_scatter(comm: Communicator, x: Tensor, op: Op = "sum") -> Tensor:
+def reduce_scatter(comm: Communicator, x: Tensor, op: AnyOp = "sum") -> Tensor:
     """This rank's part, [M, ...], of the reduction of the ranks' [n * M, ...]."""
     return without_gradient(
         torch.ops.allfold.reduce_scatter.default(x, _name(op), comm.world_size, comm._key), x

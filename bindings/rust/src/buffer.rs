@@ -33,7 +33,8 @@ impl<T: Element> Buffer<T> {
     }
 
     /// Allocates `len` zeros that the other ranks of `comm` map. Large calls need no staging copy
-    /// where every rank's data is in such buffers. It may outlive `comm`. Collective.
+    /// where every rank's data is in such buffers. It may outlive `comm`. After a failure, a peer's
+    /// kernel may write to it until that kernel has returned. Collective.
     pub fn symmetric(comm: &Comm, len: usize) -> Result<Self> {
         // SAFETY: the handle is valid, and the output is a place for one.
         let new =

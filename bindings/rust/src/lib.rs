@@ -25,7 +25,7 @@
 //! - A [`Buffer`] is never seen through a reference, and on a GPU dropping one waits for the device.
 //!   Work that is badly ordered across streams gives wrong numbers, and nothing worse.
 //! - What the crate cannot follow is `unsafe`: another library's memory and streams, launching a
-//!   graph, and sharing memory with peers.
+//!   graph, and registering memory.
 #![warn(missing_docs, missing_debug_implementations)]
 #![deny(unsafe_op_in_unsafe_fn)]
 

@@ -254,9 +254,10 @@ public final class Communicator extends Messaging implements AutoCloseable {
   }
 
   /**
-   * Releases this rank's end, and never waits for a peer. If another thread is in a collective call
-   * or in {@link #await}, the communicator is aborted, and freed as that call returns. On the CPU,
-   * requests that are not done fail.
+   * Releases this rank's end, and needs no peer, though it may give data that is on its way a
+   * moment to leave. If another thread is in a collective call or in {@link #await}, the
+   * communicator is aborted, and freed as that call returns. On the CPU, requests that are not done
+   * fail.
    */
   @Override
   public void close() {

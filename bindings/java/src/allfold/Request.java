@@ -9,6 +9,9 @@ import java.util.concurrent.TimeUnit;
  * Messages that are on their way. Leave their spans alone until it is done or joined. Their memory
  * stays allocated for as long as they need it, whatever the caller drops or closes. An array is
  * copied as the request is made, and written when it is found to be done.
+ *
+ * <p>On the CPU they start at once. On a GPU a rank's requests are held until one is waited for,
+ * tested, joined or closed, or the rank next sends or receives without a request.
  */
 public final class Request implements AutoCloseable {
   private final Handle communicator;
