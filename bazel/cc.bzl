@@ -34,7 +34,16 @@ _LINKOPTS = ["-pthread", "-ldl"] + select({
 
 # These folders have no loop over elements, and optimising doubles the time to instrument them.
 _COLD_FOLDERS = ("capi", "core", "tests/multirank")
-_COLD_COPTS = select({Label(":asan"): ["-O0"], "//conditions:default": []})
+_COLD_COPTS = select({
+    Label(":asan"): ["-O0", "--param=asan-instrumentation-with-call-threshold=0"],
+    "//conditions:default": [],
+})
+
+# UBSan's checks of every pointer add half to the time to compile, so a test's own code goes without.
+_TEST_COPTS = select({
+    Label(":asan"): ["-fno-sanitize=alignment,null,object-size,pointer-overflow,vptr"],
+    "//conditions:default": [],
+})
 
 _CXXOPTS = ["-std=c++20", "-fvisibility-inlines-hidden"]
 _GTEST = ["@allfold_tools//:gtest", "@allfold_tools//:gtest_main"]
@@ -44,7 +53,7 @@ def precompiled_headers():
     """Declares the headers that _precompiled chooses from. Each is built only if it is used."""
     for name, copts, hdrs, deps in [
         ("standard_pch", _COLD_COPTS, [], []),
-        ("gtest_pch", UNOPTIMISED, ["test_headers.h"], _GTEST[:1]),
+        ("gtest_pch", UNOPTIMISED + _TEST_COPTS, ["test_headers.h"], _GTEST[:1]),
     ]:
         precompiled_header(
             name = name,
@@ -78,13 +87,17 @@ def _attributes(name, kwargs, links, is_test = False):
         "toolchains": [Label(":global_flags")],
     }
 
+    for_tests = is_test or package.startswith("tests/")
+    if for_tests:
+        added["copts"] += _TEST_COPTS
+
     # The ordinary build of the product goes without, so that it shows a missing #include.
     header = _precompiled(kwargs)
     if header:
         flags = ["-include", "bazel/%s.h" % header, "-Winvalid-pch"]
         for key, value in [("cxxopts", flags), ("deps", [Label(":" + header)])]:
             added[key] = added[key] + _by_sanitizer(
-                none = value if is_test or package.startswith("tests/") else [],
+                none = value if for_tests else [],
                 asan = value if cold else [],
                 tsan = value,
             )
@@ -92,14 +105,14 @@ def _attributes(name, kwargs, links, is_test = False):
     if kwargs.pop("one_unit", False):
         unit = name + "_unit"
         joined_sources(name = unit, srcs = kwargs["srcs"], tags = ["manual"], visibility = ["//visibility:private"])
-        kwargs["srcs"] = _by_sanitizer(none = kwargs["srcs"], asan = [unit], tsan = [unit])
-        added["deps"] += _by_sanitizer(none = [], asan = [unit], tsan = [unit])
+        kwargs["srcs"] = [unit]
+        added["deps"] += [unit]
 
     # Hidden visibility rules out Bazel's habit of making a shared object of each library.
     return {"linkstatic": True} | kwargs | {key: value + kwargs.get(key, []) for key, value in added.items()}
 
 def allfold_cc_library(name, **kwargs):
-    """A cc_library. With one_unit = True, sanitizer builds compile its .cc files as one."""
+    """A cc_library. With one_unit = True, its .cc files are compiled as one."""
     cc_library(name = name, **_attributes(name, kwargs, links = False))
 
 def allfold_cc_binary(name, **kwargs):

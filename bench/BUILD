@@ -22,6 +22,7 @@ allfold_cc_library(
     ],
     # CLI11 takes far longer to optimise than it ever runs.
     copts = UNOPTIMISED,
+    one_unit = True,
     deps = [
         ":library",
         "//capi:allfold",
@@ -38,6 +39,7 @@ allfold_cc_library(
         "table.cc",
     ],
     hdrs = ["suite.h"],
+    one_unit = True,
     deps = [
         ":common",
         "@allfold_tools//:benchmark",

@@ -14,6 +14,7 @@ allfold_cc_binary(
     data = if_cuda(["//integrations/nccl:liballfold_nccl.so"]),
     # Installed, the library is in ../lib or beside the program.
     linkopts = ["-Wl,-rpath,$$ORIGIN/../lib:$$ORIGIN"],
+    one_unit = True,
     visibility = ["//visibility:public"],
     deps = [
         ":measure",
@@ -39,6 +40,7 @@ allfold_cc_library(
         "pattern.h",
         "switch_points.h",
     ],
+    one_unit = True,
     visibility = ["//bench:__pkg__"],
     deps = [
         "//capi:header",
@@ -62,10 +64,11 @@ allfold_cc_library(
         "process_group.h",
         "rank.h",
     ],
+    one_unit = True,
     deps = [
         ":pure",
         "//client:api",
-        "//core/bootstrap",
+        "//core/bootstrap:launcher",
     ],
 )
 
@@ -77,6 +80,7 @@ allfold_cc_library(
         "perf.cc",
     ],
     copts = UNOPTIMISED,
+    one_unit = True,
     deps = [
         ":measure",
         ":pure",

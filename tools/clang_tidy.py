@@ -3,32 +3,58 @@
 import itertools
 import json
 import os
+import re
 import subprocess
 import sysconfig
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from tools.sources import ROOT
 
 
-def _target_flags(files: Sequence[Path]) -> dict[Path, list[str]]:
-    """Returns each file's macros, instruction sets and include folders inside the checkout."""
+class _Unit(NamedTuple):
+    """Files that Bazel compiles as one, and their macros, instruction sets and include folders."""
+
+    files: list[Path]
+    flags: list[str]
+
+
+def _own_flags(arguments: Sequence[str]) -> list[str]:
+    kept = [a for a in arguments if a.startswith(("-D", "-m", "-Wno-")) and "__" not in a[:4]]
+    for option, folder in itertools.pairwise(arguments):
+        if option == "-isystem" and not folder.startswith("external/"):
+            kept.append("-I" + folder)
+    return [flag for flag in kept if flag != "-DNDEBUG"]
+
+
+def _units(files: Sequence[Path]) -> list[_Unit]:
+    """Returns units that hold each of the files once, the largest first."""
     patterns = " + ".join(sorted({f"//{file.parts[0]}/..." for file in files}))
-    query = f'mnemonic("CppCompile|CudaCompile", {patterns})'
+    query = f'mnemonic("CppCompile|CudaCompile|FileWrite", {patterns})'
     command = ["bazel", "aquery", "--keep_going", "--output=jsonproto", "--noinclude_artifacts"]
+    command += ["--include_file_write_contents", query]
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False).stdout
+    graph = json.loads(output or "{}")
+    labels = {target["id"]: target["label"] for target in graph.get("targets", [])}
+    joined, compiled = {}, {}
+    for action in graph.get("actions", []):
+        if arguments := action.get("arguments"):
+            source = re.sub(r"^bazel-out/[^/]+/bin/", "", arguments[arguments.index("-c") + 1])
+            compiled[source] = _own_flags(arguments)
+        else:  # What joined_sources writes.
+            source = labels[action["targetId"]].lstrip("@/").replace(":", "/") + ".cc"
+            joined[source] = re.findall(r'#include "(.+\.cc)"', action.get("fileContents", ""))
+    units, left = [], set(files)
+    for source, flags in compiled.items():
+        if own := [file for file in map(Path, joined.get(source, [source])) if file in left]:
+            units.append(_Unit(own, flags))
+            left -= set(own)
     # A file that has no target yet is still checked, with the common flags alone.
-    graph = subprocess.run([*command, query], cwd=ROOT, capture_output=True, text=True, check=False)
-    flags = {}
-    for action in json.loads(graph.stdout or "{}").get("actions", []):
-        arguments = action["arguments"]
-        kept = [a for a in arguments if a.startswith(("-D", "-m", "-Wno-")) and "__" not in a[:4]]
-        for option, folder in itertools.pairwise(arguments):
-            if option == "-isystem" and not folder.startswith("external/"):
-                kept.append("-I" + folder)
-        flags[Path(arguments[arguments.index("-c") + 1])] = [f for f in kept if f != "-DNDEBUG"]
-    return flags
+    units += [_Unit([file], []) for file in sorted(left)]
+    return sorted(units, key=lambda unit: -len(unit.files))
 
 
 def _cuda_root() -> Path:
@@ -72,27 +98,27 @@ def _language_flags(file: Path) -> list[str]:
     return [*flags, f"--cuda-path={_cuda_root()}"]
 
 
-def _prefix(file: Path, target_flags: Sequence[str]) -> str | None:
-    """Returns the header to precompile for a file. That saves half of the time."""
-    if file.suffix != ".cc" or any(flag.startswith("-m") for flag in target_flags):
+def _prefix(unit: _Unit) -> str | None:
+    """Returns the header to precompile for a unit. That saves half of the time."""
+    if unit.files[0].suffix != ".cc" or any(flag.startswith("-m") for flag in unit.flags):
         return None
-    return "test_headers.h" if file.stem.endswith("_test") else "standard_headers.h"
+    tests = any(file.stem.endswith("_test") for file in unit.files)
+    return "test_headers.h" if tests else "standard_headers.h"
 
 
 def check(files: Sequence[Path]) -> bool:
     """Checks the files, and the project's headers that they include, on every core."""
     if not files:
         return True
-    target_flags = _target_flags(files)
-    prefixes = {file: _prefix(file, target_flags.get(file, [])) for file in files}
+    units = _units(files)
     # Huge pages for the heap save a sixth of the time, where the kernel grants them on request.
     env = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} | os.environ
 
-    def run(*command: str) -> bool:
+    def run(*command: str, report: bool = True) -> bool:
         done = subprocess.run(
             command, cwd=ROOT, env=env, capture_output=True, text=True, check=False
         )
-        if done.returncode != 0:
+        if done.returncode != 0 and report:
             print(done.stdout or done.stderr, end="", flush=True)
         return done.returncode == 0
 
@@ -103,13 +129,21 @@ def check(files: Sequence[Path]) -> bool:
             flags = [*common, "-std=c++20", "-fpch-instantiate-templates", "-xc++-header"]
             return run("clang-22", *flags, f"bazel/{prefix}", "-o", f"{folder}/{prefix}.pch")
 
-        def check_file(file: Path) -> bool:
-            flags = [*common, *_language_flags(file), *target_flags.get(file, [])]
-            if prefixes[file]:
-                flags += ["-include-pch", f"{folder}/{prefixes[file]}.pch"]
-            return run("clang-tidy", "--quiet", str(file), "--", *flags)
+        def check_unit(unit: _Unit) -> bool:
+            flags = ["--", *common, *_language_flags(unit.files[0]), *unit.flags]
+            if prefix := _prefix(unit):
+                flags += ["-include-pch", f"{folder}/{prefix}.pch"]
+            # One text, since some checks pass over included files. Only if it has a finding are the
+            # files read one by one, for their own line numbers.
+            if len(unit.files) > 1:
+                text = Path(folder, str(unit.files[0]).replace("/", "_"))
+                text.write_text("".join((ROOT / file).read_text() for file in unit.files))
+                options = ["--config-file=.clang-tidy", "--checks=-readability-duplicate-include"]
+                if run("clang-tidy", *options, str(text), *flags, report=False):
+                    return True
+            return all([run("clang-tidy", "--quiet", str(file), *flags) for file in unit.files])
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            if not all(pool.map(precompile, filter(None, set(prefixes.values())))):
+            if not all(pool.map(precompile, filter(None, set(map(_prefix, units))))):
                 return False
-            return all(list(pool.map(check_file, files)))
+            return all(list(pool.map(check_unit, units)))

@@ -8,6 +8,7 @@ allfold_cc_binary(
         "mpi.h",
     ],
     copts = ["-O3"],  # Vectorises the bfloat16 sum that MPI is given.
+    one_unit = True,
     visibility = ["//bench:__pkg__"],
     deps = ["//bench:suite"],
 )

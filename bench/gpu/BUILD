@@ -50,6 +50,7 @@ allfold_cc_library(
         "nccl.cc",
         "ours.cc",
     ],
+    one_unit = True,
     deps = [
         ":kernels",
         ":libraries",

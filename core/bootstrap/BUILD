@@ -12,16 +12,41 @@ allfold_cc_library(
     deps = ["//core/base"],
 )
 
+# Who a rank is and where it joins, by an ID or by a launcher's variables.
 allfold_cc_library(
-    name = "bootstrap",
+    name = "launcher",
     srcs = [
         "ancestry.cc",
         "crypto.cc",
-        "directory.cc",
         "endpoint.cc",
+        "launcher.cc",
+        "unique_id.cc",
+    ],
+    hdrs = [
+        "ancestry.h",
+        "crypto.h",
+        "endpoint.h",
+        "join.h",
+        "launcher.h",
+        "unique_id.h",
+    ],
+    one_unit = True,
+    visibility = [
+        "//cli:__pkg__",
+        "//core:above_bootstrap",
+    ],
+    deps = [
+        ":channel",
+        "//core/base",
+    ],
+)
+
+allfold_cc_library(
+    name = "bootstrap",
+    srcs = [
+        "directory.cc",
         "handshake.cc",
         "join.cc",
-        "launcher.cc",
         "letters.cc",
         "link.cc",
         "membership.cc",
@@ -38,16 +63,10 @@ allfold_cc_library(
         "star_channel.cc",
         "survey.cc",
         "tally.cc",
-        "unique_id.cc",
     ],
     hdrs = [
-        "ancestry.h",
-        "crypto.h",
         "directory.h",
-        "endpoint.h",
         "handshake.h",
-        "join.h",
-        "launcher.h",
         "letters.h",
         "link.h",
         "membership.h",
@@ -64,16 +83,12 @@ allfold_cc_library(
         "star_channel.h",
         "survey.h",
         "tally.h",
-        "unique_id.h",
         "waiting.h",
     ],
     one_unit = True,
-    visibility = [
-        "//cli:__pkg__",  # For launcher.h alone.
-        "//core:above_bootstrap",
-    ],
     deps = [
         ":channel",
+        ":launcher",
         "//core/base",
     ],
 )

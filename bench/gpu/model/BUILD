@@ -34,6 +34,7 @@ allfold_cc_library(
         "pair.h",
     ],
     hdrs = ["model.h"],
+    one_unit = True,
     visibility = ["//bench/gpu:__pkg__"],
     deps = [
         ":calls",
