@@ -106,7 +106,7 @@ def _attributes(name, kwargs, links, is_test = False):
         unit = name + "_unit"
         joined_sources(name = unit, srcs = kwargs["srcs"], tags = ["manual"], visibility = ["//visibility:private"])
         kwargs["srcs"] = [unit]
-        added["deps"] += [unit]
+        added["deps"] = added["deps"] + [unit]
 
     # Hidden visibility rules out Bazel's habit of making a shared object of each library.
     return {"linkstatic": True} | kwargs | {key: value + kwargs.get(key, []) for key, value in added.items()}

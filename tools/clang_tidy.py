@@ -141,7 +141,8 @@ def check(files: Sequence[Path]) -> bool:
                 options = ["--config-file=.clang-tidy", "--checks=-readability-duplicate-include"]
                 if run("clang-tidy", *options, str(text), *flags, report=False):
                     return True
-            return all([run("clang-tidy", "--quiet", str(file), *flags) for file in unit.files])
+            results = [run("clang-tidy", "--quiet", str(file), *flags) for file in unit.files]
+            return all(results)
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             if not all(pool.map(precompile, filter(None, set(map(_prefix, units))))):
