@@ -396,6 +396,9 @@ hide_from_the_compiler(ProcessGroup._message)
 
 
 def _new_group(settings: Any, options: Any) -> ProcessGroup:
+    if torch.__version__ < "2.8":
+        problem = f"the back end needs PyTorch 2.8 or later, not {torch.__version__}"
+        raise backend_error(NAME, UnsupportedError(problem))
     _dist_gaps.fill(ProcessGroup)
     if multiprocessing.parent_process() is not None:  # One that was forked skips atexit.
         multiprocessing.util.Finalize(None, _release_all, exitpriority=0)

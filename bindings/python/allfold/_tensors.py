@@ -159,8 +159,10 @@ def _problem(x: Any) -> str | None:
 
 
 def is_being_traced() -> bool:
-    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return torch.jit.is_tracing() or (proxies is not None and proxies.get_proxy_mode() is not None)
+    """By the JIT, or by a proxy mode at either of the two places where PyTorch keeps one."""
+    proxy = torch._C._TorchDispatchModeKey.PROXY
+    modes = torch._C._get_dispatch_mode(proxy), torch._ops._get_dispatch_mode_pre_dispatch(proxy)
+    return torch.jit.is_tracing() or modes != (None, None)
 
 
 def read_unusual_tensor(x: Any, name: str, device: int, stream: int | None) -> Operand:

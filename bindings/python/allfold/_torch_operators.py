@@ -22,10 +22,11 @@ _LIBRARY = torch.library.Library("allfold", "DEF")
 
 # PyTorch caches no graph that has an ordered effect unless it is told that it may. These effects
 # are plain operators with plain arguments, which its key covers. The value becomes part of the key.
-torch._inductor.config.unsafe_marked_cacheable_functions = {
-    **torch._inductor.config.unsafe_marked_cacheable_functions,
-    f"{with_effects.__module__}.{with_effects.__name__}": f"allfold {allfold.__version__}",
-}
+if torch.__version__ >= "2.8":
+    torch._inductor.config.unsafe_marked_cacheable_functions = {
+        **torch._inductor.config.unsafe_marked_cacheable_functions,
+        f"{with_effects.__module__}.{with_effects.__name__}": f"allfold {allfold.__version__}",
+    }
 
 
 def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,11 @@ def test_each_error_code_has_a_class() -> None:
     classes = allfold.Error.__subclasses__()
     assert sorted(kind.code for kind in classes) == codes
     assert all(getattr(allfold, kind.__name__) is kind for kind in classes)
+
+
+def test_op_is_a_literal_of_the_header_s_operators() -> None:
+    names = re.findall(r"ALLFOLD_OP_(\w+) = ", HEADER)
+    assert typing.get_args(allfold.Op) == tuple(name.lower() for name in names)
 
 
 def test_version() -> None:
