@@ -63,8 +63,16 @@ Hosts::~Hosts() {
 
 std::vector<std::string> Hosts::Prefix(int host) const {
   const std::string folder = Text("/proc/", getpid(), "/fd/");
-  return {"nsenter", "--preserve-credentials", Text("--user=", folder, namespaces_.back()),
-          Text("--net=", folder, namespaces_.at(host))};
+  // UCX lists a host's interfaces from /sys, which shows those of the namespace that mounted it.
+  return {"nsenter",
+          "--preserve-credentials",
+          Text("--user=", folder, namespaces_.back()),
+          Text("--net=", folder, namespaces_.at(host)),
+          "unshare",
+          "--mount",
+          "sh",
+          "-c",
+          R"(mount -n -t sysfs -o ro sysfs /sys; exec "$0" "$@")"};
 }
 
 }  // namespace allfold::multirank
