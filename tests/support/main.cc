@@ -101,7 +101,7 @@ void RegisterScenarios(const std::vector<std::string>& globs) {
 int main(int argc, char** argv) {
   namespace multirank = allfold::multirank;
   if (argc > 1 && std::strcmp(argv[1], multirank::kWorkerFlag) == 0) {
-    return multirank::Work(argv + 2);
+    return multirank::RunWorker(argv + 2);
   }
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   testing::InitGoogleTest(&argc, argv);

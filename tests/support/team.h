@@ -56,7 +56,7 @@ class Team {
 };
 
 // A worker's main function, for the arguments that follow kWorkerFlag.
-int Work(char** arguments);
+int RunWorker(char** arguments);
 
 }  // namespace allfold::multirank
 

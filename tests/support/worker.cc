@@ -56,7 +56,7 @@ void RunRanks(std::deque<Rank>& ranks, void (*body)(Rank&)) {
 
 }  // namespace
 
-int Work(char** arguments) {
+int RunWorker(char** arguments) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   const auto next = [&arguments] { return std::stoi(*arguments++); };
