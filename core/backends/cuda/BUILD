@@ -102,7 +102,9 @@ allfold_cc_test(
     srcs = [
         "pipes_test.cc",
         "protocol_test.cc",
+        "simulated_ranks.h",
     ],
+    one_unit = True,
     deps = [
         ":launches",
         "//kernels/cuda/simulator",
