@@ -20,7 +20,7 @@ _TSAN = ["-fsanitize=thread"]
 
 _COPTS = HOST_COPTS + select({
     Label(":asan"): _ASAN + ["-O1", "-g1", "-UNDEBUG", "-U_FORTIFY_SOURCE", "-Wno-maybe-uninitialized"],
-    Label(":tsan"): _TSAN + ["-O1", "-g1", "-UNDEBUG", "-U_FORTIFY_SOURCE", "-Wno-array-bounds", "-Wno-tsan"],
+    Label(":tsan"): _TSAN + ["-O1", "-g1", "-UNDEBUG", "-U_FORTIFY_SOURCE", "-Wno-array-bounds", "-Wno-stringop-overflow", "-Wno-tsan"],
     Label(":debug"): [],
     "//conditions:default": ["-O2"],
 })
