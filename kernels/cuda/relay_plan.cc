@@ -13,6 +13,8 @@ constexpr uint64_t kLinkMailboxBytes = uint64_t{192} << 10;
 // Enough to keep reads in flight. Each further one has flags and a fence of its own.
 constexpr uint64_t kLinkBlocks = 32;
 
+constexpr uint64_t kLongPipeline = 8;  // In rounds.
+
 }  // namespace
 
 Kernel RelayedOr(Kernel kernel, const Args& args) {
@@ -28,13 +30,15 @@ Cut SpreadRelay(Kernel kernel, const Args& args) {
   const Layout& layout = args.layout;
   const uint64_t shards = kernel == Kernel::kRelayAllReduce ? RelayShards(args.world) : 1;
   const uint64_t shard = DivideUp(VectorsIn(args.bytes), shards);
-  const uint64_t blocks =
-      std::min(std::clamp<uint64_t>(kLinkBlocks / layout.ranks_per_host_link, 1, layout.lanes),
-               DivideUp(shard, kFewWorkers));
   // A step must outlast a barrier, and a longer one only fills the pipeline later. Without shards
   // it reads less for each vector of a piece.
   const uint64_t most =
       std::min(shards > 1 ? kFewWorkers : 2 * kFewWorkers, RelaySlotVectors(layout));
+  // With one peer a worker has one read in flight, and a long pipeline needs twice the blocks.
+  const uint64_t usual = std::max<uint64_t>(kLinkBlocks / layout.ranks_per_host_link, 1);
+  const uint64_t wanted =
+      args.world == 2 ? std::clamp(shard / (kLongPipeline * most), usual, 2 * usual) : usual;
+  const uint64_t blocks = std::min({wanted, uint64_t{layout.lanes}, DivideUp(shard, kFewWorkers)});
   const uint64_t rounds = DivideUp(shard, blocks * most);
   const uint64_t piece = DivideUp(shard, blocks * rounds * kLineVectors) * kLineVectors;
   return {static_cast<uint32_t>(blocks), static_cast<uint32_t>(piece),
