@@ -11,6 +11,7 @@ allfold_cc_library(
     hdrs = [
         "case.h",
         "chunked.h",
+        "direct.h",
         "exchange.h",
         "fold.h",
         "lane.h",

@@ -42,14 +42,19 @@ class Lane {
     AwaitTurn();
   }
 
-  // `prepare` runs once the ticket is taken, and while the previous kernel may still run, so it
-  // reads nothing that a kernel writes.
+  // prepare(lane) runs while the previous kernel may still run, so it reads nothing that a kernel
+  // writes. In the first warp it follows the taking of the ticket.
   template <typename Prepare>
   ALLFOLD_DEVICE Lane(const Args& args, Shared& shared, int world, Prepare prepare)
       : args_(args), shared_(shared), world_(world), left_(Pinned(&state().left)) {
     TakeTicket(/*fetch=*/true);
-    if (ThreadIndex() == 0) shared_.ticket = ticket_;
-    prepare();
+    if (!IsWorker()) {
+      if (ThreadIndex() == 0) shared_.ticket = ticket_;
+      SyncWarp();
+      ticket_ = shared_.ticket;
+      SyncWarp();
+    }
+    prepare(*this);
     AwaitTurn();
   }
 
@@ -73,26 +78,40 @@ class Lane {
     }
   }
 
-  // The same, with the second half of the header: each speaker offers `buffers` and gets its
-  // peer's, which it may then access as the peer's earlier kernels left them. Not every call writes
-  // this half, so the tag would not do: the receiver also empties it. The caller is to
-  // AllowNextKernel.
-  ALLFOLD_DEVICE Vec Enter(Vec buffers) {
+  // Where a speaker's headers lie. They may be found as soon as it has the ticket.
+  struct Headers {
+    Header* outgoing = nullptr;
+    Header* incoming = nullptr;
+  };
+  ALLFOLD_DEVICE Headers FindHeaders() const {
+    return is_speaker() ? Headers{Pinned(&outgoing()), Pinned(&incoming())} : Headers{};
+  }
+
+  // Enter with the second half of the header: each speaker offers `buffers` and gets its peer's,
+  // which it may then access as the peer's earlier kernels left them. Not every call writes this
+  // half, so the tag would not do: the receiver also empties it. The caller is to AllowNextKernel.
+  ALLFOLD_DEVICE Vec Enter(const Headers& headers, Vec buffers) {
+    const Vec signature = Tagged(args_.signature);
+    const Vec offer = Tagged(buffers);
     Join</*kAllowsNext=*/false>();
     if (!ok_ || !is_speaker()) return {};
-    StoreRelaxed(&outgoing().signature, Tagged(args_.signature));
-    StoreRelaxed(&outgoing().buffers, Tagged(buffers));
-    for (Watchdog watchdog; ok_;) {
-      const Vec signature = LoadRelaxed(&incoming().signature);
-      const Vec words = {LoadRelaxed(&incoming().buffers).lo, LoadAcquire(&incoming().buffers.hi)};
-      if (!EndsWait(signature, watchdog) || !ok_) continue;
-      if (HasTag(words)) {
-        StoreRelaxed(&incoming().buffers, {kEmpty, kEmpty});
-        return Untagged(words);
-      }
-      KeepWaiting(watchdog, speaks_to());
+    StoreRelaxed(&headers.outgoing->signature, signature);
+    StoreRelaxed(&headers.outgoing->buffers, offer);
+    Header* const in = headers.incoming;
+    Vec words;
+    for (Watchdog watchdog;;) {
+      const Vec found = LoadRelaxed(&in->signature);
+      words = {LoadRelaxed(&in->buffers).lo, LoadAcquire(&in->buffers.hi)};
+      const Vec rest = Untagged(words);
+      const uint64_t amiss =
+          (found.lo ^ signature.lo) | (found.hi ^ signature.hi) | (rest.lo | rest.hi) >> kTagShift;
+      if (amiss == 0) break;
+      if (!EndsWait(found, watchdog)) continue;
+      if (ok_ && HasTag(words)) break;
+      if (!ok_ || !KeepWaiting(watchdog, speaks_to())) return {};
     }
-    return {};
+    StoreRelaxed(&in->buffers, {kEmpty, kEmpty});
+    return Untagged(words);
   }
 
   ALLFOLD_DEVICE bool ok() const { return ok_; }
@@ -121,25 +140,36 @@ class Lane {
   // Whether the whole block is still well.
   ALLFOLD_DEVICE bool Agree() { return ok_ = !SyncAny(!ok_); }
 
-  // What any rank's block did before it happens before what any does after. False on failure.
-  ALLFOLD_DEVICE bool Barrier() { return Barrier(NextBarrier()); }
-  ALLFOLD_DEVICE bool Barrier(uint32_t number) {
-    if (!Agree()) return false;
-    if (is_speaker()) {
-      StoreRelease(&peers_control().flags[rank()], number);
-      AwaitFlag(number);
-    }
-    return Agree();
-  }
-  ALLFOLD_DEVICE uint32_t NextBarrier() const {
-    return is_speaker() ? FetchAdd(&state().barriers[ThreadIndex()], 1) : 0;
+  // A speaker's part in one barrier.
+  struct Flags {
+    uint32_t number = 0;
+    uint64_t* outgoing = nullptr;
+    const uint64_t* incoming = nullptr;
+  };
+  ALLFOLD_DEVICE Flags NextBarrier() const {
+    if (!is_speaker() || is_barred()) return {};
+    return {FetchAdd(&state().barriers[ThreadIndex()], 1), Pinned(&peers_control().flags[rank()]),
+            Pinned(&own_control().flags[speaks_to()])};
   }
 
-  // For speakers. Called again after the barrier, it notices a peer that has withdrawn meanwhile.
-  ALLFOLD_DEVICE void AwaitFlag(uint32_t number) {
+  // What any rank's block did before it happens before what any does after. False on failure.
+  ALLFOLD_DEVICE bool Barrier() { return Barrier(NextBarrier()); }
+  ALLFOLD_DEVICE bool Barrier(const Flags& flags) {
+    if (!Agree()) return false;
+    if (is_speaker()) SwapFlags(flags);
+    return Agree();
+  }
+
+  // For speakers. The second, called again after the barrier, notices a peer that has withdrawn
+  // meanwhile.
+  ALLFOLD_DEVICE void SwapFlags(const Flags& flags) {
+    StoreRelease(flags.outgoing, flags.number);
+    AwaitFlag(flags);
+  }
+  ALLFOLD_DEVICE void AwaitFlag(const Flags& flags) {
     for (Watchdog watchdog; ok_; KeepWaiting(watchdog, speaks_to())) {
-      const uint64_t flag = LoadAcquire(&own_control().flags[speaks_to()]);
-      if (flag == number || flag == static_cast<uint32_t>(number + 1)) break;
+      const uint64_t flag = LoadAcquire(flags.incoming);
+      if (flag == flags.number || flag == static_cast<uint32_t>(flags.number + 1)) break;
     }
   }
 
@@ -280,7 +310,7 @@ class Lane {
   Shared& shared_;
   int world_;
   uint32_t* left_;
-  uint32_t ticket_ = 0;  // Until Join, only thread 0 has these two.
+  uint32_t ticket_ = 0;  // Until Join, no worker has these two.
   uint32_t failed_ = 0;
   bool ok_ = true;
 };

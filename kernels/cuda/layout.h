@@ -271,13 +271,18 @@ struct Chunk {
   uint32_t bytes;
 };
 
+// Every rank's buffers in a direct call, as this rank sees them.
+struct PeerBuffers {
+  const char* inputs[kMaxRanks];  // By rank.
+  char* outputs[kMaxRanks];       // By distance from this rank.
+};
+
 // A block's shared memory.
 struct Shared {
   alignas(8) uint32_t ticket;
   uint32_t failed;
-  volatile uint32_t unread;       // Keeps the loads that only warm a cache.
-  const char* inputs[kMaxRanks];  // By rank.
-  char* outputs[kMaxRanks];       // By distance from this rank.
+  volatile uint32_t unread;  // Keeps the loads that only warm a cache.
+  PeerBuffers buffers;
   // A row's sum of squares, and its largest magnitude. See row_sum.h.
   uint64_t arrivals[2];  // Counts what the cluster's blocks send.
   float static_scale;

@@ -70,6 +70,7 @@ cudaError_t LaunchAddRmsNorm(void* values, uint64_t rows, uint32_t hidden_size, 
   args.row_bytes = hidden_size * SizeOf(dtype);
   args.bytes = rows * args.row_bytes;
   args.dtype = dtype;
+  args.layout.lanes = kMaxLanes;  // A whole GPU.
   SetNorm(form, operands, args);
   const Plan plan = MakePlan(Kernel::kAddRmsNorm, args);
   return Launch(plan, args, /*dependent=*/false, stream);

@@ -35,6 +35,8 @@ ALLFOLD_PRIMITIVE uint64_t Nanoseconds();
 ALLFOLD_PRIMITIVE bool SyncAny(bool value);
 ALLFOLD_PRIMITIVE void Sync();
 ALLFOLD_PRIMITIVE void SyncWarp();
+// A barrier of the warp. Returns whether every thread passed true.
+ALLFOLD_PRIMITIVE bool SyncWarpAll(bool value);
 // The value of the thread whose index differs by `mask`. The whole warp calls it.
 ALLFOLD_PRIMITIVE float ShuffleXor(float value, int mask);
 
@@ -53,6 +55,7 @@ ALLFOLD_PRIMITIVE void ReceiveFromCluster(uint64_t* arrivals);
 
 // The same value, held in registers. The compiler would otherwise work it out again at each use.
 ALLFOLD_PRIMITIVE uint32_t Pinned(uint32_t value);
+ALLFOLD_PRIMITIVE uint64_t Pinned(uint64_t value);
 ALLFOLD_PRIMITIVE void* Pin(void* address);
 template <typename T>
 ALLFOLD_DEVICE T* Pinned(T* address) {

@@ -11,6 +11,7 @@ namespace {
 constexpr uint64_t kMinLaneBytes = uint64_t{64} << 10;
 constexpr uint64_t kMaxUsedBytes = uint64_t{1} << 30;  // Offsets in a workspace have 32 bits.
 constexpr uint64_t kMaxLocalBlocks = 4096;
+constexpr uint64_t kResidentRowsPerLane = 4;  // About. Lanes measure a rank's share of its GPU.
 
 // A block's path to memory is narrow, so even a small message is spread over several. This is
 // the least that a block gets of each shard; of a message with one shard it gets twice as much.
@@ -90,6 +91,20 @@ Plan PlanNorm(Variant variant, const Args& args) {
                  args.row_cut.rows == 1 && args.cut.piece <= workers;
   return {variant, args.cut.blocks, kWarpSize + std::min(args.cut.piece, workers),
           variant.kernel == Kernel::kSumRows ? 1 : args.row_cut.parts.value};
+}
+
+Plan PlanLocalNorm(const Variant& variant, Args& args) {
+  const uint64_t rows = args.bytes / args.row_bytes;
+  const auto piece = static_cast<uint32_t>(RoundUp(VectorsIn(args.row_bytes), kWarpSize));
+  args.cut = {static_cast<uint32_t>(std::min(rows, kMaxLocalBlocks)), piece, 1};
+  args.row_cut = {1, Divisor::Of(1), Divisor::Of(piece), {}};
+  Plan plan = PlanNorm(variant, args);
+  // With two vectors for each worker, more rows are resident at once.
+  if (plan.variant.once && rows > kResidentRowsPerLane * args.layout.lanes) {
+    plan.variant.once = false;
+    plan.threads = kWarpSize + RoundUp(piece / 2, kWarpSize);
+  }
+  return plan;
 }
 
 }  // namespace
@@ -172,10 +187,7 @@ Plan MakePlan(Kernel kernel, Args& args) {
     case Kernel::kSumRows:
       return PlanNorm(variant, args);
     case Kernel::kAddRmsNorm:
-      args.cut = {static_cast<uint32_t>(std::min(args.bytes / args.row_bytes, kMaxLocalBlocks)),
-                  static_cast<uint32_t>(RoundUp(VectorsIn(args.row_bytes), kWarpSize)), 1};
-      args.row_cut = {1, Divisor::Of(1), Divisor::Of(args.cut.piece), {}};
-      return PlanNorm(variant, args);
+      return PlanLocalNorm(variant, args);
     case Kernel::kOneShot:
     case Kernel::kReduceScatter:
     case Kernel::kCopy:

@@ -22,6 +22,10 @@ ALLFOLD_PRIMITIVE uint64_t Nanoseconds() {
 ALLFOLD_PRIMITIVE bool SyncAny(bool value) { return __syncthreads_or(value) != 0; }
 ALLFOLD_PRIMITIVE void Sync() { __syncthreads(); }
 ALLFOLD_PRIMITIVE void SyncWarp() { __syncwarp(); }
+ALLFOLD_PRIMITIVE bool SyncWarpAll(bool value) {
+  __syncwarp();  // A vote alone orders no accesses.
+  return __all_sync(~0U, value) != 0;
+}
 ALLFOLD_PRIMITIVE float ShuffleXor(float value, int mask) {
   return __shfl_xor_sync(~0U, value, mask);
 }
@@ -92,6 +96,11 @@ ALLFOLD_PRIMITIVE void ReceiveFromCluster(uint64_t*) {}
 
 ALLFOLD_PRIMITIVE uint32_t Pinned(uint32_t value) {
   asm volatile("" : "+r"(value));
+  return value;
+}
+
+ALLFOLD_PRIMITIVE uint64_t Pinned(uint64_t value) {
+  asm volatile("" : "+l"(value));
   return value;
 }
 

@@ -48,13 +48,9 @@ ALLFOLD_DEVICE void ForEachStage(const Args& args, Lane& lane, uint32_t stages, 
     }
     if (step == last) return;
     const bool awaited = step + lag <= last;
-    const uint32_t number = awaited ? lane.NextBarrier() : 0;
+    const Lane::Flags flags = awaited ? lane.NextBarrier() : Lane::Flags{};
     if (!lane.Agree()) return;
-    if (awaited && lane.is_speaker()) {
-      StoreRelease(&lane.At<LaneControl>(static_cast<int>(ThreadIndex()), 0)->flags[args.rank],
-                   number);
-      lane.AwaitFlag(number);
-    }
+    if (awaited && lane.is_speaker()) lane.SwapFlags(flags);
     if (lag == 1 && !lane.Agree()) return;
   }
 }

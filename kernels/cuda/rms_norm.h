@@ -85,7 +85,9 @@ struct SumRows {
 // The norm of a sum that is already in `output`.
 template <typename Base>
 struct AddRmsNorm {
-  using Case = NormCase<Base, 1>;
+  struct Case : NormCase<Base, 1> {
+    static constexpr bool kIsLocal = true;
+  };
   static constexpr uint32_t kWorkers = Case::kWorkers;
 
   struct StoredSums {

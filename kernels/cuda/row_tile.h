@@ -59,7 +59,7 @@ class RowTile {
     const bool is_data = index < size_ && Column(index) < RowVectors(args_);
     return {index, Pinned(is_data ? offset : Place::kNowhere)};
   }
-  ALLFOLD_DEVICE Place operator[](int k) const { return {held_ + k * Case::kWorkers, offsets_[k]}; }
+  ALLFOLD_DEVICE Place operator[](int k) const { return {held_ + k * Stride(), offsets_[k]}; }
 
   // In the tile, and in the buffers.
   ALLFOLD_DEVICE uint32_t Row(uint32_t index) const {
@@ -112,7 +112,7 @@ class RowTile {
     for (const uint32_t first = held_;; load()) {
       use();
       if (!Case::kLoops) break;
-      const uint32_t after = held_ + Case::kBatch * Case::kWorkers;
+      const uint32_t after = held_ + Case::kBatch * Stride();
       const uint32_t next = after < size_ ? after : WorkerIndex();
       if (next == first) break;
       Seek(next);
@@ -122,6 +122,10 @@ class RowTile {
   ALLFOLD_DEVICE void Rewind() { Seek(Pinned(WorkerIndex())); }
 
  private:
+  // Between the vectors of a batch. In a mailbox that is a constant.
+  static ALLFOLD_DEVICE uint32_t Stride() {
+    return requires { Case::kIsLocal; } ? ThreadCount() - kWarpSize : Case::kWorkers;
+  }
   static ALLFOLD_DEVICE uint32_t Least(uint32_t a, uint32_t b) { return a < b ? a : b; }
   ALLFOLD_DEVICE uint32_t piece() const { return args_.row_cut.piece.value; }
   ALLFOLD_DEVICE uint32_t row_bytes() const { return static_cast<uint32_t>(args_.row_bytes); }
@@ -134,7 +138,7 @@ class RowTile {
     ALLFOLD_UNROLL
     for (int k = 0; k < Case::kBatch; ++k) {
       // The speakers' index is just below 2^32, and must not wrap round into the tile.
-      offsets_[k] = Find(k == 0 || IsWorker() ? index + k * Case::kWorkers : index).offset;
+      offsets_[k] = Find(k == 0 || IsWorker() ? index + k * Stride() : index).offset;
     }
   }
 

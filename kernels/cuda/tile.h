@@ -38,6 +38,40 @@ struct Tile {
   uint32_t vectors;
 };
 
+// The part of a round's tile that this rank reduces.
+template <typename Case>
+struct Shard {
+  Shard() = default;
+  ALLFOLD_DEVICE Shard(const Args& args, uint32_t round) {
+    const Tile tile(args, round, Case::World(args));
+    offset = (tile.first + uint64_t{args.cut.piece} * args.rank) * sizeof(Vec);
+    bytes = args.bytes - offset;
+    vectors = tile.VectorsOfShard(args.cut, args.rank);
+  }
+
+  ALLFOLD_DEVICE Span<Case::kWhole> Of(const char* buffer) const {
+    return {buffer + offset, bytes};
+  }
+
+  // Reduces get(rank, i) over the ranks, and calls set(i, result), for each i of a batch.
+  template <typename Get, typename Set>
+  ALLFOLD_DEVICE void ReduceBatch(const Args& args, uint32_t index, Get get, Set set) const {
+    Vec values[Case::kBatch][Case::kSlots] = {};
+    ForBatch<Case>(index, vectors, [&](int k, uint32_t i) {
+      ALLFOLD_UNROLL
+      for (int rank = 0; rank < Case::kSlots; ++rank) {
+        if (rank < Case::World(args)) values[k][rank] = get(rank, i);
+      }
+    });
+    ForBatch<Case>(index, vectors,
+                   [&](int k, uint32_t i) { set(i, Case::Reduce(values[k], args)); });
+  }
+
+  uint64_t offset = 0;  // In a buffer, which has `bytes` from there on.
+  uint64_t bytes = 0;
+  uint32_t vectors = 0;
+};
+
 // Fills this block's tiles of a float output with NaN.
 template <bool kWhole>
 ALLFOLD_DEVICE_COLD void PoisonTiles(const Args& args, uint32_t shards) {

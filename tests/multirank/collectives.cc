@@ -182,6 +182,19 @@ SCENARIO(RmsNorm, ManyRowsAndSpecialValues, .cpu = "t2", .cuda = "t2 t3 t8 p2", 
   rank.ForEachAlgorithm([&](Comm& comm) { RunCalls(comm, calls); });
 }
 
+// The norm's blocks outnumber what a GPU holds, and start while the sum's kernel runs. With 2,017
+// rows, some workers of that kernel have no data to wait for.
+SCENARIO(RmsNorm, ManyBlocksKeepNoPeerFromRunning, .cuda = "t2 t4") {
+  const Calls calls = {
+      {.collective = kNorm, .count = 2017 * 1024, .columns = 1024, .late_inputs = true},
+      {.collective = kNorm, .count = 520 * 1032, .columns = 1032, .norm = 8, .in_place = true},
+      {.collective = kNorm, .count = 300 * 4096, .columns = 4096, .norm = 17}};
+  for (const char* algorithm : {"two_shot", "chunked"}) {
+    Comm comm = rank.Join({{"algorithm", algorithm}});
+    RunCalls(comm, calls);
+  }
+}
+
 // The other scenarios compare with the library's own order of steps. This one shows that those
 // steps are an RMSNorm.
 SCENARIO(RmsNorm, IsCloseToTheFormula, .cpu = "t2", .cuda = "t2") {

@@ -144,11 +144,14 @@ class CudaBackend final : public Backend {
       }
     }
     const auto fits = [&](const gpu::Plan& plan) { return ClusterFits(call, plan); };
+    bool peers_are_running = false;
     ForEachLaunch(call, algorithm, shared, fits, [&](const gpu::Plan& plan, const gpu::Args& args) {
       const bool on_lanes = plan.variant.kernel != gpu::Kernel::kAddRmsNorm;
-      // Started early, more blocks than that could keep a peer that shares the GPU from running.
+      // Started early, more blocks than lanes could keep a peer that shares the GPU from running.
       const bool dependent = context_.settings.dependent_launch &&
-                             resources_->has_hopper_features && plan.blocks <= args.layout.lanes;
+                             resources_->has_hopper_features &&
+                             (plan.blocks <= args.layout.lanes || peers_are_running);
+      peers_are_running = plan.variant.kernel == gpu::Kernel::kChunked;  // See chunked.h.
       device::Check(gpu::Launch(plan, args, dependent, stream), "launching a collective");
       if (call.captured) return;
       // A kernel on the lanes counts its blocks as they finish, which saves an event for each call.

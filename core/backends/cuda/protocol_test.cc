@@ -204,6 +204,17 @@ TEST(Protocol, ALargeTwoShotNormGoesDirectWhereRanksShareAGpu) {
   EXPECT_EQ(ranks.gpus.DirectCalls(0), 1U);
 }
 
+TEST(Protocol, ANormOfManyRowsGivesEachWorkerTwoVectors) {
+  Ranks ranks({.world = 2, .lane_bytes = 64 << 10, .seed = 18});
+  uint64_t form = 0;
+  for (const auto [width, workers] : {std::pair(8, 32U), {1032, 96U}, {4096, 256U}}) {
+    ranks.Add(Norm(9, width, DType::kBfloat16), {.algorithm = Algorithm::kChunked, .form = form});
+    ranks.RunAndCheck();
+    EXPECT_EQ(ranks.launched.back().threads, gpu::kWarpSize + workers);
+    form += 8;
+  }
+}
+
 TEST(Protocol, AFailedNormPoisonsEveryOutput) {
   for (const Algorithm algorithm : kAlgorithms) {
     Ranks ranks({.world = 3, .lane_bytes = 64 << 10, .seed = 16});
@@ -217,6 +228,16 @@ TEST(Protocol, AFailedNormPoisonsEveryOutput) {
       EXPECT_TRUE(ranks.AllPoisoned(rank));
     }
   }
+}
+
+TEST(Protocol, EitherStaleBufferKeepsAllStaged) {
+  Ranks ranks({.world = 3, .lane_bytes = 64 << 10, .seed = 19});
+  for (const uint64_t stale : {1, 2, 0}) {
+    ranks.Add(Sum(3000), {.algorithm = Algorithm::kChunked, .registered = 255});
+    ranks.steps[1].back().stale = stale;
+  }
+  ranks.RunAndCheck();
+  for (int rank = 0; rank < 3; ++rank) EXPECT_EQ(ranks.gpus.DirectCalls(rank), 1U);
 }
 
 TEST(Protocol, OneUnregisteredRankKeepsAllStaged) {

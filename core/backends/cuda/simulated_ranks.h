@@ -53,6 +53,7 @@ struct Step {
   Call call;
   Algorithm algorithm = Algorithm::kOneShot;
   bool registered = false;
+  uint64_t stale = 0;  // Bit 0 if its input has left the table since, and bit 1 for its output.
   Buffer* output = nullptr;
   Bytes expected;
   struct Further {
@@ -158,6 +159,8 @@ class Ranks {
           if (step.registered) {
             args.input_region = gpus.Register(rank, 0, step.call.input);
             args.output_region = gpus.Register(rank, 1, step.call.output);
+            args.input_region.key += step.stale & 1;
+            args.output_region.key += step.stale >> 1;
           }
           ForEachLaunch(
               step.call, step.algorithm, args,

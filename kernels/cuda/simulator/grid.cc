@@ -220,6 +220,11 @@ bool SyncAny(bool value) {
 void Sync() { SyncAny(false); }
 void SyncWarp() { Meet(CurrentBlock().warps[ThreadIndex() / kWarpSize], kWarpSize); }
 
+bool SyncWarpAll(bool value) {
+  for (int mask = 1; mask < kWarpSize; mask *= 2) value &= ShuffleXor(value ? 1 : 0, mask) != 0;
+  return value;
+}
+
 float ShuffleXor(float value, int mask) {
   Meeting& warp = CurrentBlock().warps[ThreadIndex() / kWarpSize];
   auto& values = CurrentBlock().shuffled[warp.generation % 2];
@@ -256,6 +261,7 @@ void ReceiveFromCluster(uint64_t* arrivals) {  // NOLINT(readability-non-const-p
 void WaitForPreviousKernel() {}
 void AllowNextKernel() {}
 uint32_t Pinned(uint32_t value) { return value; }
+uint64_t Pinned(uint64_t value) { return value; }
 void* Pin(void* address) { return address; }
 
 Vec Load(const Vec* address) { return {Peek(&Aligned(address)->lo), Peek(&address->hi)}; }
