@@ -96,6 +96,11 @@ class Process {
 
   void Signal(int number) const { kill(pid_, number); }
 
+  bool Ended() const {
+    siginfo_t info{};
+    return waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid == pid_;
+  }
+
   // Wakes the process if it is stopped, and says whether it then ends with no failure.
   bool Passes() const {
     Signal(SIGCONT);

@@ -188,7 +188,8 @@ TEST_P(JoinTest, RunningOutOfDescriptorsIsExplained) {
     ExpectError(kSystem, kNoRank, "ulimit -n",
                 [&] { JoinById(id, 0, 2, {&health, kPatience, lower}); });
   });
-  Eventually([&] { return Link(Rendezvous()).socket().peer().size() > 0; });
+  // Rank 0 may fail, and reset the connection, before this has seen that it was made.
+  EXPECT_TRUE(Eventually([&] { return Link(Rendezvous()), process.Ended(); }));
   EXPECT_TRUE(process.Passes());
 }
 
