@@ -15,6 +15,9 @@ FEATURES = ["-layering_check", "-parse_headers", "-use_header_modules"]
 # For code that takes longer to optimise than it ever runs.
 UNOPTIMISED = ["-O0", "-U_FORTIFY_SOURCE"]
 
+# For the scalar reference, which takes most of a test's time and shares nothing between threads.
+WITHOUT_TSAN = ["-fno-sanitize=thread"]
+
 _ASAN = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 _TSAN = ["-fsanitize=thread"]
 
@@ -73,7 +76,7 @@ def _precompiled(kwargs):
         return None
     if copts == UNOPTIMISED and any([dep in _GTEST for dep in deps]):
         return "gtest_pch"
-    return None if any([flag.startswith(("-O", "-m", "-U")) for flag in copts]) else "standard_pch"
+    return None if any([flag.startswith(("-O", "-m", "-U", "-fno-sanitize")) for flag in copts]) else "standard_pch"
 
 def _attributes(name, kwargs, links, is_test = False):
     package = native.package_name()

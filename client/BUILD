@@ -1,4 +1,4 @@
-load("//bazel:cc.bzl", "allfold_cc_library")
+load("//bazel:cc.bzl", "WITHOUT_TSAN", "allfold_cc_library")
 
 package(default_visibility = [
     "//bench:__subpackages__",
@@ -17,4 +17,5 @@ allfold_cc_library(
     name = "reference",
     srcs = ["reference.cc"],
     hdrs = ["reference.h"],
+    copts = WITHOUT_TSAN,
 )

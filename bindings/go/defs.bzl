@@ -16,7 +16,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 out=$PWD/{output}
 export PATH="$PWD/{programs}:$PATH" HOME="$work" GOCACHE="$work/cache" GOPROXY=off GOWORK=off
-export GOFLAGS='-trimpath -buildvcs=false -race={race}' CGO_CFLAGS=-O2
+export GOFLAGS='-trimpath -buildvcs=false -race={race}' CGO_CFLAGS=-O2 GOGC=400
 {script}
 """.format(
             output = output.path,

@@ -1,4 +1,4 @@
-load("//bazel:cc.bzl", "allfold_cc_library")
+load("//bazel:cc.bzl", "WITHOUT_TSAN", "allfold_cc_library")
 load("//bazel:cuda.bzl", "cuda_library")
 load("//bazel:settings.bzl", "if_cuda")
 
@@ -8,6 +8,7 @@ allfold_cc_library(
     name = "reference",
     srcs = ["reference.cc"],
     hdrs = ["reference.h"],
+    copts = WITHOUT_TSAN,
     visibility = ["//visibility:public"],
     deps = ["//client:reference"],
 )
