@@ -15,7 +15,7 @@ FEATURES = ["-layering_check", "-parse_headers", "-use_header_modules"]
 # For code that takes longer to optimise than it ever runs.
 UNOPTIMISED = ["-O0", "-U_FORTIFY_SOURCE"]
 
-# For the scalar reference, which takes most of a test's time and shares nothing between threads.
+# For the scalar reference, which is slow when instrumented and shares nothing between threads.
 WITHOUT_TSAN = ["-fno-sanitize=thread"]
 
 _ASAN = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
